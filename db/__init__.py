@@ -1,0 +1,1 @@
+"""What is stored and how. This package knows no broker and no processes."""
