@@ -1,5 +1,6 @@
 """A connection that opens on demand, and the transaction that every write runs in."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -37,16 +38,12 @@ def one_value(connection: Connection, query: str, parameters: Sequence[Any] | di
 
 
 class Database:
-    """Used by one thread at a time, but for `cancel`."""
+    """Used by one thread at a time, but for `cancelling`."""
 
     def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
         self._parameters = parameters
         self._timeout = timeout
         self._connection: Connection | None = None
-
-    @property
-    def is_connected(self) -> bool:
-        return self._connection is not None
 
     @contextmanager
     def connected(self) -> Iterator[Connection]:
@@ -95,10 +92,22 @@ class Database:
             )
             yield connection
 
-    def cancel(self) -> None:
-        if connection := self._connection:
-            with suppress(psycopg.Error):
-                connection.cancel_safe(timeout=2)
+    @contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Cancel each statement for the length of the block: one cancel can fall between two of them."""
+        done = threading.Event()
+
+        def cancel() -> None:
+            while not done.is_set() and (connection := self._connection):
+                with suppress(psycopg.Error):
+                    connection.cancel_safe(timeout=2)
+                done.wait(0.2)
+
+        threading.Thread(target=cancel, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -1,0 +1,1 @@
+"""The processes: the service, the commands and the embedded servers."""

@@ -1,0 +1,109 @@
+"""The exchanges, queues and bindings of one data type: the one definition that everything declares."""
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from procs.broker.errors import BrokerRefused
+
+if TYPE_CHECKING:
+    from procs.broker.connection import Broker, Channel
+
+DELIVERY_LIMIT = 20
+
+
+class Declared(Struct):
+    at: float  # monotonic
+    problems: list[str]
+    bound: bool
+    queued: int | None
+
+
+@dataclass(frozen=True)
+class Topology:
+    prefix: str
+    type_name: str
+
+    @property
+    def exchange(self) -> str:
+        return f"{self.prefix}-{self.type_name}"
+
+    @property
+    def queue(self) -> str:
+        return f"{self.prefix}-brainztableinator-{self.type_name}"
+
+    @property
+    def dead_letter_exchange(self) -> str:
+        return f"{self.queue}.dlx"
+
+    @property
+    def dead_letter_queue(self) -> str:
+        return f"{self.queue}.dlq"
+
+    @property
+    def objects(self) -> list[tuple[str, str, dict[str, Any]]]:
+        """Method, name and options. The dead-letter side comes first, to be there when it is needed."""
+        fanout = {"exchange_type": "fanout", "durable": True}
+        quorum = {
+            "x-queue-type": "quorum",
+            "x-delivery-limit": DELIVERY_LIMIT,
+            "x-dead-letter-exchange": self.dead_letter_exchange,
+        }
+        return [
+            ("exchange_declare", self.dead_letter_exchange, fanout),
+            ("queue_declare", self.dead_letter_queue, {"durable": True, "arguments": {"x-queue-type": "classic"}}),
+            ("queue_bind", self.dead_letter_queue, {"exchange": self.dead_letter_exchange, "routing_key": ""}),
+            ("exchange_declare", self.exchange, fanout),
+            ("queue_declare", self.queue, {"durable": True, "arguments": quorum}),
+            ("queue_bind", self.queue, {"exchange": self.exchange, "routing_key": ""}),
+        ]  # fmt: skip
+
+
+async def declare(broker: "Broker", topology: Topology) -> Declared:
+    """Declare whatever can be declared, on channels of its own. Deletes nothing."""
+    declared = Declared(time.monotonic(), [], bound=False, queued=None)
+    channel = await broker.channel()
+    for method, name, options in topology.objects:
+        try:
+            await channel.call(getattr(channel.raw, method), name, **options)
+            declared.bound |= (method, name) == ("queue_bind", topology.queue)
+        except BrokerRefused as refusal:
+            declared.problems.append(_explain(refusal))
+            channel = await broker.channel()
+    try:
+        declared.queued = (await look_at(channel, topology.queue)).message_count
+    except BrokerRefused as refusal:
+        declared.problems = declared.problems or [_explain(refusal)]
+    await channel.close()
+    return declared
+
+
+async def inspect(broker: "Broker", topology: Topology) -> tuple[list[str], list[str]]:
+    """What is missing and what is wrong, changing nothing. AMQP cannot show bindings."""
+    missing, problems = [], []
+    for method, name, options in topology.objects:
+        if method != "queue_bind":
+            channel = await broker.channel()
+            try:
+                for passive in (True, False):  # declaring what exists only compares the arguments
+                    await channel.call(getattr(channel.raw, method), name, **options, passive=passive)
+            except BrokerRefused as refusal:
+                if refusal.not_found:
+                    missing.append(name)
+                else:
+                    problems.append(_explain(refusal))
+            await channel.close()
+    return missing, problems
+
+
+async def look_at(channel: "Channel", queue: str) -> Any:
+    """The queue's `message_count`, which omits unacknowledged messages, and `consumer_count`."""
+    return await channel.call(channel.raw.queue_declare, queue, passive=True)
+
+
+def _explain(refusal: BrokerRefused) -> str:
+    if "inequivalent" in str(refusal):
+        return f"{refusal} (delete it once it is empty, and it is declared anew)"
+    return str(refusal)

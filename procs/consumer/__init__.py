@@ -1,0 +1,1 @@
+"""One data type's process: receive, batch, write, acknowledge."""

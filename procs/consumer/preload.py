@@ -1,0 +1,16 @@
+"""Imported by the fork server alone, so that each consumer starts with its code loaded and shared."""
+
+import gc
+import signal
+
+from db.data_types import DATA_TYPES
+from db.records import record_mapper
+from procs.consumer.main import SIGNALS
+
+for _data_type in DATA_TYPES.values():
+    record_mapper(_data_type)
+
+# Held back until a consumer has its handlers. The fork server itself ends with the parent.
+signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+gc.freeze()
+gc.set_threshold(100_000)  # a batch makes many objects and no cycles

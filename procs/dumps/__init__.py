@@ -1,0 +1,1 @@
+"""From dump files to published messages."""

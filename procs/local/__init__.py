@@ -1,0 +1,1 @@
+"""Private PostgreSQL and RabbitMQ servers on loopback, for `local` and for the tests."""

@@ -1,0 +1,1 @@
+"""The parent process: spawning, watchdog, health, web app and the supervisorctl protocol."""
