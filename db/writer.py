@@ -19,6 +19,8 @@ from db.imports import Counts, Origin, Sighting
 from db.messages import overlong_field
 from db.records import Record, record_mapper
 
+PHASES = ("lookup", "decode", "write", "commit")
+
 
 class Message(msgspec.Struct, gc=False, eq=False):
     body: bytes

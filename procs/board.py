@@ -64,8 +64,8 @@ class Report(Struct):
 
     tally: Tally = field(default_factory=Tally)
     heartbeat: float = 0.0
-    state: str = "starting"  # or working, idle, disconnected
-    waiting_for: dict[str, str] = {}  # "database", "broker" or "dead letters", with the reason
+    state: str = "starting"  # or migrating, working, idle, disconnected
+    waiting_for: dict[str, str] = {}  # "database", "broker" or "dead-letter queue", with the reason
     connected_to: set[str] = set()
     subscribed: bool = False
     declared: Declared | None = None

@@ -55,6 +55,7 @@ class Settings:
     health_host: str = _setting("127.0.0.1", lambda text: kinds.hosts(text)[0][0])
     health_port: int = _setting(8010, kinds.port)
     control_socket: str = _setting("/tmp/brainztableinator.sock", str)
+    shutdown_supervisord: bool = _setting(False, kinds.switch)
 
     @property
     def writers_per_type(self) -> int:

@@ -18,7 +18,8 @@ class Declared(Struct):
     at: float  # monotonic
     problems: list[str]
     bound: bool
-    queued: int | None
+    queued: int | None = None
+    dead_letters: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Topology:
 
 async def declare(broker: "Broker", topology: Topology) -> Declared:
     """Declare whatever can be declared, on channels of its own. Deletes nothing."""
-    declared = Declared(time.monotonic(), [], bound=False, queued=None)
+    declared = Declared(time.monotonic(), [], bound=False)
     channel = await broker.channel()
     for method, name, options in topology.objects:
         try:
@@ -74,6 +75,7 @@ async def declare(broker: "Broker", topology: Topology) -> Declared:
             channel = await broker.channel()
     try:
         declared.queued = (await look_at(channel, topology.queue)).message_count
+        declared.dead_letters = (await look_at(channel, topology.dead_letter_queue)).message_count
     except BrokerRefused as refusal:
         declared.problems = declared.problems or [_explain(refusal)]
     await channel.close()

@@ -65,8 +65,8 @@ class Consumer:
                     await self._connect_and_consume()
                     await self._rest()
                 except BrokerUnavailable as error:
+                    self._report.state, self._report.queued = "starting", None
                     self._reporter.waiting("broker", error)
-                    self._report.queued = None
                     failures = 0 if time.monotonic() - started > 10 else failures + 1
                     await wait_for_event(self._stopping, retry_delay(failures))
                 except _Stopping:

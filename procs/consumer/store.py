@@ -12,6 +12,7 @@ from typing import Any
 from db import entities, imports, prune, schema
 from db.connection import Database
 from db.data_types import DataType
+from db.errors import Contention, DatabaseUnavailable
 from db.imports import Import, Origin
 from db.writer import Outcome, Writer
 from procs.consumer.inbox import Delivery
@@ -42,8 +43,7 @@ class Store:
     async def get_ready(self) -> None:
         """Raise DatabaseUnavailable unless a write would succeed, so that no delivery is taken in vain."""
         if await self._run(self._version) < schema.LATEST_VERSION:
-            for name in await self._run(partial(schema.migrate, self._database), _CHORE_SECONDS):
-                log.info("🧱 Migration applied", migration=name)
+            await self._migrate()
         await self._run(self._probe)
         self._unwritten = ()
         await self.read_imports()
@@ -86,6 +86,17 @@ class Store:
         for database in self._databases:
             database.close()
         self._reporter.report.connected_to.discard("database")
+
+    async def _migrate(self) -> None:
+        self._reporter.enter("migrating")
+        try:
+            for name in await self._run(partial(schema.migrate, self._database), _CHORE_SECONDS):
+                log.info("🧱 Migration applied", migration=name)
+        except Contention:
+            raise  # waiting for a lock is part of migrating
+        except DatabaseUnavailable:
+            self._reporter.report.state = "starting"
+            raise
 
     def _version(self) -> int:
         with self._database.connected() as connection:

@@ -1,0 +1,172 @@
+"""One consumer process as the parent sees it: started, stopped, and started again when it ends."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+import psutil
+from msgspec import Struct
+
+from procs.board import Report, Slot
+from procs.broker.topology import Declared
+from procs.consumer.main import STACKS_SIGNAL, run_consumer
+from procs.logs import log
+from procs.settings import Settings
+from procs.waiting import wait_for_event
+
+RESTART_KINDS = ("exited", "killed", "stuck", "requested")
+_GRACE_SECONDS = 6
+_STUCK_GRACE_SECONDS = 1
+_GOOD_RUN_SECONDS = 10
+
+
+class Restart(Struct):
+    time: float
+    kind: str
+    reason: str
+
+
+def restart_delay(failures: int) -> float:
+    """Grows slowly, because a message that crashes its consumer is only set aside at its 21st delivery."""
+    return min(0.05 * 1.25 ** min(failures, 50), 30.0)
+
+
+class Child:
+    def __init__(self, settings: Settings, type_name: str) -> None:
+        self.name = type_name
+        self.slot = Slot()
+        self.process: psutil.Process | None = None
+        self.declared: Declared | None = None  # by the parent's own refresh
+        self.restart_counts: Counter[str] = Counter()
+        self.recent_restarts: deque[Restart] = deque(maxlen=10)
+        self.start_time = self.stop_time = 0.0
+        self.hopeless: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._settings = settings
+        self._log = log.bind(data_type=type_name)
+        self._stopping = asyncio.Event()
+        self._gone = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+        self._stuck_reason: str | None = None
+        self._stacks, self._stacks_sink = multiprocessing.Pipe(duplex=False)
+        self._watch_stacks()
+
+    @property
+    def wanted(self) -> bool:
+        return not self._stopping.is_set()
+
+    @property
+    def active(self) -> bool:
+        """Running, or about to be restarted."""
+        return bool(self._keeper and not self._keeper.done())
+
+    def start(self) -> None:
+        if first := self._keeper is None:
+            self._log.info("🚀 Starting the consumer")
+        else:
+            self._note_restart("requested", "started with supervisorctl")
+        self._stopping.clear()
+        self._keeper = asyncio.create_task(
+            self._keep_running(self._spawn(self._settings.startup_delay if first else 0))
+        )
+
+    async def stop(self) -> None:
+        """Returns once the process is gone."""
+        self._stopping.set()
+        await self._end(_GRACE_SECONDS)
+        if self._keeper:
+            await asyncio.shield(self._keeper)
+
+    async def replace(self, reason: str) -> None:
+        self._stuck_reason, gone = reason, self._gone
+        self._log.error("🧊 The consumer is stuck", reason=reason)
+        self.send(STACKS_SIGNAL)
+        if not await wait_for_event(gone, 0.3):
+            await self._end(_STUCK_GRACE_SECONDS)
+
+    def send(self, signal_number: int) -> None:
+        if self.process:
+            with suppress(psutil.NoSuchProcess):
+                self.process.send_signal(signal_number)
+
+    async def _end(self, grace: float) -> None:
+        gone = self._gone
+        self.send(signal.SIGTERM)
+        if self.process and not await wait_for_event(gone, grace):
+            self.send(signal.SIGKILL)
+
+    def _spawn(self, delay: float) -> BaseProcess | None:
+        last = self.slot.read()
+        self.slot.write(Report(last.tally, heartbeat=time.monotonic(), suspect=last.suspect))
+        self._gone, self._stuck_reason, self.start_time = asyncio.Event(), None, time.time()
+        arguments = (self._settings, self.name, self.slot, self._stacks_sink, delay)
+        process = multiprocessing.get_context("forkserver").Process(target=run_consumer, args=arguments)
+        try:
+            process.start()
+        except (OSError, EOFError) as error:
+            self._log.error("💥 Could not fork", reason=str(error))
+            return None
+        with suppress(psutil.NoSuchProcess):
+            self.process = psutil.Process(process.pid)
+        return process
+
+    async def _keep_running(self, process: BaseProcess | None) -> None:
+        failures = 0
+        while True:
+            started, handled = time.monotonic(), self.slot.read().tally.handled
+            exit_code = await self._wait_for_exit(process) if process else None
+            report = self.slot.read()
+            if report.fatal and not self.hopeless.done():
+                self.hopeless.set_result(report.last_words or "")
+            if report.fatal or not self.wanted:
+                self._log.info("🛑 The consumer has stopped")
+                return
+            self._note_restart(*self._cause(exit_code, report))
+            did_well = report.tally.handled > handled or time.monotonic() - started > _GOOD_RUN_SECONDS
+            failures = 0 if did_well else failures + 1
+            if await wait_for_event(self._stopping, restart_delay(failures)):
+                return
+            process = self._spawn(0)
+
+    async def _wait_for_exit(self, process: BaseProcess) -> int | None:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(process.sentinel, self._gone.set)
+        await self._gone.wait()
+        loop.remove_reader(process.sentinel)
+        self.send(signal.SIGKILL)  # the sentinel also fires when only the fork server has died
+        exit_code, self.process, self.stop_time = process.exitcode, None, time.time()
+        process.close()
+        return exit_code
+
+    def _cause(self, exit_code: int | None, report: Report) -> tuple[str, str]:
+        if self._stuck_reason:
+            return "stuck", self._stuck_reason
+        if exit_code is None:
+            return "exited", "could not be forked"
+        if exit_code < 0:
+            return "killed", f"killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+        return "exited", report.last_words or f"exited with status {exit_code}"
+
+    def _note_restart(self, kind: str, reason: str) -> None:
+        self.restart_counts[kind] += 1
+        self.recent_restarts.appendleft(Restart(time.time(), kind, reason))
+        self._log.warning("🔄 Restarting the consumer", reason=reason)
+
+    def _watch_stacks(self) -> None:
+        """faulthandler writes plain text a few bytes at a time, and the log takes whole JSON lines."""
+        loop, descriptor = asyncio.get_running_loop(), self._stacks.fileno()
+
+        def let_it_finish() -> None:
+            loop.remove_reader(descriptor)
+            loop.call_later(0.1, log_threads)
+
+        def log_threads() -> None:
+            for stack in os.read(descriptor, 2**16).decode(errors="replace").strip().split("\n\n"):
+                self._log.warning("🧵 Stack of a thread", stack=stack)
+            self._watch_stacks()
+
+        loop.add_reader(descriptor, let_it_finish)

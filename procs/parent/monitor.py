@@ -1,0 +1,127 @@
+"""Gathers what the parent knows about its consumers, and makes the documents that it serves."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from procs.logs import log
+from procs.parent.child import Child
+from procs.parent.pace import Pace
+from procs.parent.status import Observation, Status, describe, overall
+from procs.settings import Settings
+
+_CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
+_SUMMED_FIELDS = ("inserted", "updated", "unchanged", "dead_lettered", "skipped", "rate", "restarts")
+
+
+class Monitor:
+    def __init__(self, settings: Settings, children: dict[str, Child]) -> None:
+        self.children = children
+        self.broker_answered: bool | None = None  # the last topology refresh
+        self._settings = settings
+        self._started_at = time.monotonic()
+        self._paces = {name: Pace(self._started_at) for name in children}
+        self._usage: dict[str, tuple[int, float]] = {}
+        self._parent = psutil.Process()
+
+    @property
+    def uptime(self) -> float:
+        return time.monotonic() - self._started_at
+
+    async def sample_forever(self) -> None:
+        states: dict[str, str] = {}
+        while True:
+            self._measure("parent", self._parent)
+            for name, child in self.children.items():
+                self._measure(name, child.process)
+                seen = self._observe(child)
+                work_waits = seen.report.subscribed and bool(seen.pid and (seen.backlog or seen.report.in_flight))
+                self._paces[name].add(seen.now, seen.report.tally.handled, work_waits=work_waits)
+                status = describe(seen)
+                if status.state in ("stalled", "slow") and status.state != states.get(name):
+                    log.warning(f"🐌 The consumer is {status.state}", data_type=name, reason=status.reason)
+                states[name] = status.state
+            await asyncio.sleep(1)
+
+    def statuses(self) -> dict[str, Status]:
+        return {name: describe(self._observe(child)) for name, child in self.children.items()}
+
+    def health(self) -> dict[str, Any]:
+        statuses = self.statuses()
+        busy = [name for name, status in statuses.items() if status.state in ("working", "slow")]
+        memory_bytes, cpu_percent = self._usage.get("parent", (None, None))
+        return {
+            **self._heading(statuses),
+            "current_task": f"Processing {', '.join(busy)}" if busy else None,
+            "progress": _overall_progress(statuses.values()) or 0.0,
+            "message_counts": {name: status.acknowledged for name, status in statuses.items()},
+            "last_message_time": {name: status.last_message_time for name, status in statuses.items()},
+            "active_consumers": [name for name, status in statuses.items() if status.active],
+            "completed_files": [name for name, status in statuses.items() if status.complete],
+            "consumers": {
+                name: {field: getattr(status, field) for field in _CONSUMER_FIELDS}
+                | ({"reason": status.reason} if status.reason else {})
+                | ({"last_restart": status.recent_restarts[0]} if status.recent_restarts else {})
+                for name, status in statuses.items()
+            },
+            "parent": {"pid": self._parent.pid, "memory_bytes": memory_bytes, "cpu_percent": cpu_percent},
+        }
+
+    def progress(self) -> dict[str, Any]:
+        statuses = self.statuses()
+        every = statuses.values()
+        totals = {field: round(sum(getattr(s, field) for s in every), 1) for field in _SUMMED_FIELDS}
+        backlogs = [s.backlog for s in every if s.backlog is not None]
+        etas = [s.eta_seconds for s in every if s.eta_seconds is not None]
+        totals |= {
+            "backlog": sum(backlogs) if len(backlogs) == len(every) else None,
+            "eta_seconds": max(etas) if len(etas) == len(every) else None,
+            "progress": _overall_progress(every),
+            "complete": all(s.complete for s in every),
+            "memory_bytes": sum(s.memory_bytes or 0 for s in every) or None,
+        }
+        return {**self._heading(statuses), "types": statuses, "totals": totals}
+
+    def history(self) -> dict[str, list[tuple[float, float]]]:
+        return {name: pace.history() for name, pace in self._paces.items()}
+
+    def _heading(self, statuses: dict[str, Status]) -> dict[str, Any]:
+        return {
+            "status": overall(list(statuses.values())),
+            "service": "brainztableinator",
+            "timestamp": datetime.now(UTC).isoformat(),
+            "uptime_seconds": round(self.uptime, 1),
+        }
+
+    def _measure(self, name: str, process: psutil.Process | None) -> None:
+        if process:
+            with suppress(psutil.Error):
+                self._usage[name] = process.memory_info().rss, process.cpu_percent()
+
+    def _observe(self, child: Child) -> Observation:
+        memory_bytes, cpu_percent = self._usage.get(child.name, (None, None))
+        return Observation(
+            report=child.slot.read(),
+            pace=self._paces[child.name],
+            now=time.monotonic(),
+            heartbeat_timeout=self._settings.heartbeat_timeout,
+            backlog_lifetime=self._settings.topology_refresh_interval,
+            wanted=child.wanted,
+            pid=child.process.pid if child.process else None,
+            refreshed=child.declared,
+            restarts=child.restart_counts.total(),
+            recent_restarts=list(child.recent_restarts),
+            memory_bytes=memory_bytes,
+            cpu_percent=cpu_percent,
+        )
+
+
+def _overall_progress(statuses: Iterable[Status]) -> float | None:
+    shares = [status.progress for status in statuses]
+    known = [share for share in shares if share is not None]
+    return round(sum(known) / len(shares), 4) if known else None
