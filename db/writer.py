@@ -133,6 +133,7 @@ class Writer:
             outdated = entities.changed_since(connection, self._data_type, replayed)
             outdated |= {message.mbid or "" for message in candidates if not message.first_refused_at}
             candidates = [m for m in candidates if not (m.first_refused_at and m.mbid in outdated)]
+            candidates.sort(key=lambda message: message.first_refused_at or 0)
         latest = {message.mbid: message for message in candidates if message.mbid}
         if len(latest) < len(candidates):
             # A bad version must be refused even when it is superseded, and must supersede nothing.

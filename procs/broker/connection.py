@@ -17,7 +17,7 @@ from procs.settings import Settings, address
 HEARTBEAT_SECONDS = 10
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20
-_LARGEST_BODY = 512 * 2**20  # the most that RabbitMQ can be set to allow
+LARGEST_BODY = 512 * 2**20  # the most that RabbitMQ can be set to allow
 
 
 class _Endpoint:
@@ -150,5 +150,5 @@ def _parameters(settings: Settings, host: str, port: int, purpose: str) -> pika.
         socket_timeout=_CONNECT_SECONDS / 2,
         stack_timeout=_CONNECT_SECONDS,
         client_properties={"connection_name": f"brainztableinator {purpose}"},
-        max_inbound_message_body_size=_LARGEST_BODY,
+        max_inbound_message_body_size=LARGEST_BODY,
     )

@@ -14,14 +14,14 @@ class BrokerUnavailable(Failure):
 class BrokerRefused(BrokerUnavailable):
     """The broker closed a channel over something we asked for. The connection lives."""
 
-    def __init__(self, code: int, text: str) -> None:
-        super().__init__(f"RabbitMQ: {text}")
-        self.not_found = code == 404
+    @property
+    def not_found(self) -> bool:
+        return "NOT_FOUND" in str(self).split()[:2]
 
 
 def as_unavailable(error: BaseException, where: str) -> BrokerUnavailable:
     if isinstance(error, exceptions.ChannelClosedByBroker):
-        return BrokerRefused(error.reply_code, error.reply_text)
+        return BrokerRefused(f"RabbitMQ: {error.reply_text}")
     if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
         problem = "login refused (check RABBITMQ_USERNAME and RABBITMQ_PASSWORD)"
     elif isinstance(error, exceptions.ProbableAccessDeniedError):

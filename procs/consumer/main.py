@@ -2,9 +2,6 @@
 
 import asyncio
 import faulthandler
-import fcntl
-import multiprocessing
-import os
 import signal
 import sys
 from multiprocessing.connection import Connection
@@ -14,6 +11,7 @@ from db.errors import IncompatibleDatabase
 from procs.board import Slot
 from procs.consumer.consumer import Consumer
 from procs.consumer.reporter import Reporter
+from procs.forking import die_with_parent
 from procs.logs import configure_logging, log
 from procs.settings import Settings
 
@@ -37,17 +35,6 @@ def run_consumer(settings: Settings, type_name: str, slot: Slot, stacks: Connect
     except Exception as error:
         log.critical("💥 Crashed", exc_info=True)
         reporter.give_up(f"crashed: {type(error).__name__}")
-
-
-def die_with_parent() -> None:
-    """Have the kernel kill us when the parent's pipe closes, which works even if we are frozen."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    if not parent.is_alive():
-        os._exit(1)
 
 
 async def _serve(consumer: Consumer, delay: float) -> None:

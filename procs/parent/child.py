@@ -1,7 +1,6 @@
 """One consumer process as the parent sees it: started, stopped, and started again when it ends."""
 
 import asyncio
-import multiprocessing
 import os
 import signal
 import time
@@ -15,6 +14,7 @@ from msgspec import Struct
 from procs.board import Report, Slot
 from procs.broker.topology import Declared
 from procs.consumer.main import STACKS_SIGNAL, run_consumer
+from procs.forking import CONTEXT
 from procs.logs import log
 from procs.settings import Settings
 from procs.waiting import wait_for_event
@@ -52,7 +52,7 @@ class Child:
         self._gone = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         self._stuck_reason: str | None = None
-        self._stacks, self._stacks_sink = multiprocessing.Pipe(duplex=False)
+        self._stacks, self._stacks_sink = CONTEXT.Pipe(duplex=False)
         self._watch_stacks()
 
     @property
@@ -104,7 +104,7 @@ class Child:
         self.slot.write(Report(last.tally, heartbeat=time.monotonic(), suspect=last.suspect))
         self._gone, self._stuck_reason, self.start_time = asyncio.Event(), None, time.time()
         arguments = (self._settings, self.name, self.slot, self._stacks_sink, delay)
-        process = multiprocessing.get_context("forkserver").Process(target=run_consumer, args=arguments)
+        process = CONTEXT.Process(target=run_consumer, args=arguments)
         try:
             process.start()
         except (OSError, EOFError) as error:

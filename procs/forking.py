@@ -1,0 +1,78 @@
+"""Child processes that start clean, start fast, and never outlive their parent."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+Job = TypeVar("Job")
+Emit = Callable[[Any], None]
+
+# A plain fork would hand the child our sockets, signal handlers and locks.
+CONTEXT = multiprocessing.get_context("forkserver")
+
+
+class WorkerDied(Exception):
+    pass
+
+
+def start_fork_server(preload: str) -> None:
+    """Returns at once; the server imports `preload` meanwhile."""
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a `db` folder where the user stands would replace ours
+    CONTEXT.set_forkserver_preload([preload])
+    forkserver.ensure_running()
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill us when the parent's pipe closes, which works even if we are frozen."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not parent.is_alive():
+        os._exit(1)
+
+
+def side_by_side(
+    work: Callable[[Job, Emit], None], jobs: Iterable[Job], expected: tuple[type[Exception], ...]
+) -> Iterator[Any]:
+    """Run each job in a process and yield what they emit, and any `expected` exception that ends one."""
+    start_fork_server(work.__module__)
+    running = {}
+    try:
+        for job in jobs:
+            events, sink = CONTEXT.Pipe(duplex=False)
+            with sink:
+                process = CONTEXT.Process(target=_work, args=(work, job, sink, expected))
+                process.start()
+            running[events] = process
+        while running:
+            for ready in wait(running):
+                assert isinstance(ready, Connection)
+                try:
+                    yield ready.recv()
+                except EOFError:
+                    ready.close()
+                    (process := running.pop(ready)).join()
+                    if process.exitcode:
+                        yield WorkerDied(f"A worker ended with status {process.exitcode}: out of memory?")
+    finally:
+        for process in running.values():
+            process.kill()
+            process.join()
+
+
+def _work(
+    work: Callable[[Job, Emit], None], job: Job, sink: Connection, expected: tuple[type[Exception], ...]
+) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
+    try:
+        work(job, sink.send)
+    except expected as error:
+        sink.send(error)

@@ -1,0 +1,45 @@
+"""Installs PostgreSQL and RabbitMQ from conda-forge, once for each user."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from procs.errors import Failure
+
+_PACKAGES = ["postgresql 18.*", "rabbitmq-server 4.*"]
+
+
+def installed_servers(announce: Callable[[str], None]) -> Path:
+    """The folder whose `bin` holds the servers."""
+    # Under root, PostgreSQL runs as `nobody`, who cannot enter root's home.
+    usual = Path("/var/cache") if os.geteuid() == 0 else Path(os.getenv("XDG_CACHE_HOME") or "~/.cache")
+    cache = usual.expanduser().absolute() / "brainztableinator"
+    prefix, ready = cache / "postgresql-18-rabbitmq-4", cache / "postgresql-18-rabbitmq-4/.ready"
+    umask = os.umask(0o022)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with (cache / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not ready.exists():
+                announce(f"Installing PostgreSQL 18 and RabbitMQ 4 into {cache} (once)")
+                shutil.rmtree(prefix, ignore_errors=True)
+                asyncio.run(_install(prefix, cache / "packages"))
+                ready.touch()
+    finally:
+        os.umask(umask)
+    return prefix
+
+
+async def _install(prefix: Path, packages: Path) -> None:
+    try:
+        from rattler import VirtualPackage, install, solve
+    except ImportError:
+        raise Failure("This needs the `local` extra: pip install 'brainztableinator[local]'") from None
+    try:
+        records = await solve(["conda-forge"], _PACKAGES, virtual_packages=VirtualPackage.detect())
+        await install(records, prefix, cache_dir=packages, show_progress=False)
+    except Exception as error:  # rattler's errors share no base class
+        raise Failure(f"Could not install the servers from conda-forge: {error}") from None
