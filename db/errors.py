@@ -36,7 +36,7 @@ class IncompatibleDatabase(Exception):
 _CONTENTION = {"40001", "40P01", "55P03"}
 _ADVICE = {
     "25006": "the database is read-only",
-    "42501": "grant the role what `brainztableinator check` lists",
+    "42501": "the role needs USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE on its tables",
     "42P01": "a table is missing: restore it",
     "55P03": "another session holds a lock on our tables",
     "57014": "the write took longer than BATCH_TIMEOUT, or someone cancelled it",

@@ -1,11 +1,13 @@
 """Migrations, and whether a database is fit to be written."""
 
+from collections.abc import Iterable
 from importlib.resources import files
 
 import psycopg
+from psycopg.types.json import Jsonb
 
 from db.connection import Connection, Database, one_value, tables_of
-from db.data_types import SCHEMA, DataType
+from db.data_types import DATA_TYPES, SCHEMA, DataType
 from db.errors import DatabaseUnavailable, IncompatibleDatabase
 
 OLDEST_SERVER = 15  # the first with UNIQUE NULLS NOT DISTINCT
@@ -14,6 +16,7 @@ MIGRATIONS = sorted(
     key=lambda path: path.name,
 )
 LATEST_VERSION = len(MIGRATIONS)
+_WRITING = ["SELECT", "INSERT", "UPDATE", "DELETE"]
 _APPLIED = f"{SCHEMA}.ingest_migrations"
 
 
@@ -60,14 +63,41 @@ def migrate(database: Database) -> list[str]:
 
 def require_writable(connection: Connection, data_type: DataType) -> None:
     """Raise unless a write of this type could go through. Changes nothing."""
-    for table in tables_of(data_type):
-        columns = (
-            ", ".join([*data_type.columns, "data", "digest", "mapping"]) if table == data_type.table else "*"
+    if grants := missing_grants(connection, [data_type]):
+        raise DatabaseUnavailable(f"PostgreSQL: the role lacks privileges: {' '.join(grants)}")
+    connection.execute(
+        f"SELECT {', '.join(data_type.columns)}, data, digest, mapping FROM {data_type.table} LIMIT 0"
+    )
+
+
+def missing_grants(connection: Connection, data_types: Iterable[DataType]) -> list[str]:
+    """The statements that would give the role what it lacks for these types."""
+    # A relationship in doubt is decided by its other end, which can be of any type.
+    needs = {data_type.table: ["SELECT"] for data_type in DATA_TYPES.values()}
+    needs |= {table: _WRITING for data_type in data_types for table in tables_of(data_type)}
+    rows = connection.execute(
+        """
+        SELECT format('GRANT %%s ON %%s TO %%I;', string_agg(privilege, ', '), name, current_user)
+        FROM jsonb_each(%s) AS need (name, privileges), jsonb_array_elements_text(privileges) AS privilege
+        WHERE NOT has_table_privilege(name, privilege) GROUP BY name ORDER BY name
+        """,
+        [Jsonb(needs)],
+    )
+    return [statement for (statement,) in rows]
+
+
+def may_migrate(connection: Connection) -> bool:
+    query = """
+        SELECT coalesce(
+            (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = %(schema)s),
+            has_database_privilege(current_database(), 'CREATE')
+        ) AND NOT EXISTS (
+            SELECT FROM pg_tables WHERE schemaname || '.' || tablename = ANY (%(tables)s)
+                AND NOT pg_has_role(tableowner, 'USAGE')
         )
-        connection.execute(f"SELECT {columns} FROM {table} WHERE false; DELETE FROM {table} WHERE false")
-        for privilege in ("INSERT", "UPDATE"):
-            if not one_value(connection, "SELECT has_table_privilege(%s, %s)", [table, privilege]):
-                raise DatabaseUnavailable(f"PostgreSQL: the role lacks {privilege} on {table}: grant it.")
+    """
+    tables = [table for data_type in DATA_TYPES.values() for table in tables_of(data_type)]
+    return bool(one_value(connection, query, {"schema": SCHEMA, "tables": tables}))
 
 
 def _apply_missing(connection: Connection) -> list[str]:

@@ -16,7 +16,11 @@ Headers = Mapping[str, Any]
 
 
 def refusal_headers(refusal: BadMessage, refused_at: float, superseded: bool) -> dict[str, Any]:
-    headers = {REASON: refusal.reason[:1000], FIELD: refusal.field[:1000], REFUSED_AT: round(refused_at * 1e6)}
+    headers = {
+        REASON: refusal.reason[:1000],
+        FIELD: refusal.field[:1000],
+        REFUSED_AT: round(refused_at * 1e6),
+    }
     return headers | ({SUPERSEDED: True} if superseded else {})
 
 

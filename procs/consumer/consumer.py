@@ -122,15 +122,24 @@ class Consumer:
                 if time.monotonic() < next_poll:
                     continue
             if time.monotonic() >= next_poll:
-                await self._insist(partial(self._store.read_imports, with_chores=not subscription.inbox), channel)
+                await self._insist(
+                    partial(self._store.read_imports, with_chores=not subscription.inbox), channel
+                )
                 next_poll = time.monotonic() + _POLL_SECONDS
                 self._publish()
                 continue
-            quiet_for, delay = time.monotonic() - subscription.last_delivery_at, self._settings.consumer_cancel_delay
+            quiet_for, delay = (
+                time.monotonic() - subscription.last_delivery_at,
+                self._settings.consumer_cancel_delay,
+            )
             complete = self._reporter.tally.complete
-            if should_disconnect(complete=complete, in_flight=subscription.in_flight, quiet_for=quiet_for, delay=delay):
+            if should_disconnect(
+                complete=complete, in_flight=subscription.in_flight, quiet_for=quiet_for, delay=delay
+            ):
                 return
-            await wait_for_event(subscription.changed, min(due_in or _POLL_SECONDS, next_poll - time.monotonic()))
+            await wait_for_event(
+                subscription.changed, min(due_in or _POLL_SECONDS, next_poll - time.monotonic())
+            )
             if due_in is None:
                 idle_at = time.monotonic()
         await wait_for_event(subscription.dead_letters.drained, 2)
@@ -163,7 +172,9 @@ class Consumer:
                 patience = _QUIET_CONTENTION_SECONDS if isinstance(error, Contention) else 0
                 if failures and time.monotonic() - started > patience:
                     self._reporter.waiting("database", error)
-                if await wait_for_event(self._stopping, retry_delay(min(failures, 2) if patience else failures)):
+                if await wait_for_event(
+                    self._stopping, retry_delay(min(failures, 2) if patience else failures)
+                ):
                     raise _Stopping from None
                 channel.require_open()
                 failures += 1

@@ -5,7 +5,7 @@ import os
 import time
 from typing import NoReturn
 
-from procs.board import Report, Slot
+from procs.board import Slot
 from procs.logs import log
 
 

@@ -25,7 +25,9 @@ def publish_sources(sources: Sequence[Source], options: Options) -> Iterator[Any
         yield event
     if len(counts) == len(jobs) and not options.dry_run:
         version = sources[0].dump_name or f"{started:%Y%m%d-%H%M%S}"
-        parcel = marker("extraction_complete", version=version, started_at=started.isoformat(), record_counts=counts)
+        parcel = marker(
+            "extraction_complete", version=version, started_at=started.isoformat(), record_counts=counts
+        )
         asyncio.run(_tell_all(parcel, options))
 
 

@@ -52,7 +52,9 @@ class Finished:
 
 
 def marker(kind: str, **fields: Any) -> Parcel:
-    return Parcel([(0, msgspec.json.encode({"type": kind, "timestamp": datetime.now(UTC).isoformat(), **fields}))])
+    return Parcel(
+        [(0, msgspec.json.encode({"type": kind, "timestamp": datetime.now(UTC).isoformat(), **fields}))]
+    )
 
 
 def feed(job: tuple[list[Source], Options], emit: Emit) -> None:
@@ -91,7 +93,9 @@ class _Feeder:
             await outbox.settle()
             self.marked_at = time.time()
             fields = {"data_type": name, "total_processed": self.records, "file": self._file_name()}
-            await outbox.send(marker("file_complete", **fields, **({"partial": True} if self._partial else {})))
+            await outbox.send(
+                marker("file_complete", **fields, **({"partial": True} if self._partial else {}))
+            )
             await outbox.settle()
 
     def parcels(self) -> Iterator[Parcel]:

@@ -23,13 +23,15 @@ _PARCELS_IN_FLIGHT = 4
 @dataclass
 class Parcel:
     messages: list[tuple[int, bytes]]
-    too_large: Callable[[int, str], None] = lambda _line, _reason: None  # noqa: E731
+    too_large: Callable[[int, str], None] = lambda _line, _reason: None
     expected: int | None = None
     sent_up_to: int | None = None  # the publisher's count after its last message
 
 
 class Outbox:
-    def __init__(self, settings: Settings, type_name: str, max_backlog: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, type_name: str, max_backlog: int, say: Callable[[str], None]
+    ) -> None:
         self._settings = settings
         self._topology = Topology(settings.musicbrainz_exchange_prefix, type_name)
         self._max_backlog = max_backlog
@@ -118,7 +120,9 @@ class Outbox:
             if self._room < (self._max_backlog / 10 if paused else 1):
                 if not paused:
                     hint = "" if queue.consumer_count else "; nothing consumes them, so start the service"
-                    self._say(f"{self._topology.type_name}: paused with a backlog of {queue.message_count:,}{hint}")
+                    self._say(
+                        f"{self._topology.type_name}: paused with a backlog of {queue.message_count:,}{hint}"
+                    )
                 self._room, paused = 0, True
                 await asyncio.sleep(0.25)
         self._room -= wanted

@@ -17,7 +17,15 @@ from procs.dumps.translate import translator
 _MOST_BAD_FIRST_LINES = 100
 _KEYS = msgspec.json.Decoder(dict[str, Raw])
 _MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
-_MESSAGE_KEYS = {"sha256", "mbid", "mb_type", "external_links", "sort_name", "life_span", "release_group_mbid"}
+_MESSAGE_KEYS = {
+    "sha256",
+    "mbid",
+    "mb_type",
+    "external_links",
+    "sort_name",
+    "life_span",
+    "release_group_mbid",
+}
 # Keys that only one kind of entity has in a dump.
 _TELLTALES = {
     "artist": ("gender", "gender-id", "begin-area", "begin_area"),

@@ -65,7 +65,9 @@ def _choose(folder: Path, files: list[Path], only: DataType | None) -> dict[Path
     for file in files:
         data_type = _type_of(file)
         if data_type and only in (None, data_type) and by_type.setdefault(data_type, file) != file:
-            raise UsageError(f"Both {by_type[data_type]} and {file} hold {data_type.name}: name the one to use.")
+            raise UsageError(
+                f"Both {by_type[data_type]} and {file} hold {data_type.name}: name the one to use."
+            )
     if not by_type:
         example = (only or DATA_TYPES["artists"]).entity
         raise UsageError(f"{folder} holds no dump file, such as {example}.tar.xz or {example}.jsonl")

@@ -53,7 +53,10 @@ _ORIGINS: dict[str, tuple[tuple[str, ...], Any, Callable[[Any], Any]]] = {
     "label_code": (("label-code",), int, _as_is),
     "life_span": (("life-span",), LifeSpan, lambda span: span or LifeSpan()),
     "release_group_mbid": (("release-group",), _Target, lambda group: group and group.id),
-    **{name: ((name.replace("_", "-"),), list[Raw], _as_is) for name in ("aliases", "tags", "secondary_types")},
+    **{
+        name: ((name.replace("_", "-"),), list[Raw], _as_is)
+        for name in ("aliases", "tags", "secondary_types")
+    },
 }
 
 

@@ -21,7 +21,10 @@ _BANDS = {
         ("Tawny Owl", "bass", "2003", None),
     ],
 }
-_ALBUMS = {"The Dawn Chorus": ["First Light", "Hedgerow", "Early Worm"], "Night Shift": ["After Dusk", "夜の歌"]}
+_ALBUMS = {
+    "The Dawn Chorus": ["First Light", "Hedgerow", "Early Worm"],
+    "Night Shift": ["After Dusk", "夜の歌"],
+}
 
 
 def write_sample(folder: Path) -> None:
@@ -30,8 +33,14 @@ def write_sample(folder: Path) -> None:
     def entity(kind: str, name: str, **fields: Any) -> Entity:
         mbid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{kind} {name}"))
         naming = {"title": name} if kind.startswith("release") else {"name": name, "sort-name": name}
-        link = {"type": "official homepage", "target-type": "url", "url": {"resource": f"https://example.org/{mbid}"}}
-        return dump[kind].setdefault(name, {"id": mbid, **naming, **fields, "relations": [link], "kind": kind})
+        link = {
+            "type": "official homepage",
+            "target-type": "url",
+            "url": {"resource": f"https://example.org/{mbid}"},
+        }
+        return dump[kind].setdefault(
+            name, {"id": mbid, **naming, **fields, "relations": [link], "kind": kind}
+        )
 
     def relate(source: Entity, relationship: str, target: Entity, **details: Any) -> None:
         for end, other, direction in ((source, target, "forward"), (target, source, "backward")):
@@ -46,7 +55,9 @@ def write_sample(folder: Path) -> None:
             member = entity("artist", bird, type="Character")
             relate(member, "member of band", band, attributes=[part], begin=begin, end=end, ended=bool(end))
         for title in _ALBUMS[name]:
-            group = {"release-group": {"id": entity("release-group", title, **{"primary-type": "Album"})["id"]}}
+            group = {
+                "release-group": {"id": entity("release-group", title, **{"primary-type": "Album"})["id"]}
+            }
             for edition in (title, f"{title} (live)"):
                 relate(band, "producer", entity("release", edition, status="Official", **group))
 

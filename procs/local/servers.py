@@ -38,13 +38,17 @@ class Servers:
     @property
     def psql_command(self) -> str:
         """Names a password file, so that no password is ever printed."""
-        password_file, psql = (shlex.quote(str(p)) for p in (self.folder / "pgpass", self.postgres.bin / "psql"))
+        password_file, psql = (
+            shlex.quote(str(p)) for p in (self.folder / "pgpass", self.postgres.bin / "psql")
+        )
         return f"PGPASSFILE={password_file} {psql} -h {LOOPBACK} -p {self.postgres.port} -U {USERNAME} {DATABASE}"
 
     def __enter__(self) -> "Servers":
         with ExitStack() as stack:
             try:
-                fcntl.flock(stack.enter_context((self.folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(
+                    stack.enter_context((self.folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
+                )
             except BlockingIOError:
                 raise Failure(f"{self.folder} is in use: stop the other run, or use --data-dir.") from None
             self._write_logins()

@@ -42,7 +42,9 @@ class Stack:
 
 
 @contextmanager
-def running_stack(folder: Path, overrides: Mapping[str, str], announce: Callable[[str], None]) -> Iterator[Stack]:
+def running_stack(
+    folder: Path, overrides: Mapping[str, str], announce: Callable[[str], None]
+) -> Iterator[Stack]:
     for name in list(filter(_FOREIGN.fullmatch, os.environ)):
         del os.environ[name]
     os.environ.update({"STARTUP_DELAY": "0", **overrides})

@@ -33,7 +33,9 @@ class Metrics(Collector):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._statuses: dict[str, Status] = monitor.statuses()
-        self._reports: dict[str, Report] = {name: child.slot.read() for name, child in monitor.children.items()}
+        self._reports: dict[str, Report] = {
+            name: child.slot.read() for name, child in monitor.children.items()
+        }
 
     def collect(self) -> Iterator[Metric]:
         statuses, reports, children = self._statuses, self._reports, self._monitor.children
@@ -46,7 +48,9 @@ class Metrics(Collector):
             lambda name: [((), statuses[name].skipped)],
         )
         yield self._fill(
-            CounterMetricFamily(f"{PREFIX}phase_seconds", "Writers' time by phase.", labels=["type", "phase"]),
+            CounterMetricFamily(
+                f"{PREFIX}phase_seconds", "Writers' time by phase.", labels=["type", "phase"]
+            ),
             lambda name: [((phase,), reports[name].tally.phase_seconds.get(phase, 0)) for phase in PHASES],
         )
         yield self._fill(
@@ -54,7 +58,9 @@ class Metrics(Collector):
             lambda name: [((kind,), children[name].restart_counts[kind]) for kind in RESTART_KINDS],
         )
         yield self._fill(
-            GaugeMetricFamily(f"{PREFIX}last_commit_timestamp_seconds", "0 before the first.", labels=["type"]),
+            GaugeMetricFamily(
+                f"{PREFIX}last_commit_timestamp_seconds", "0 before the first.", labels=["type"]
+            ),
             lambda name: [((), reports[name].tally.last_commit_time)],
         )
         yield self._fill(

@@ -40,7 +40,9 @@ class Monitor:
             for name, child in self.children.items():
                 self._measure(name, child.process)
                 seen = self._observe(child)
-                work_waits = seen.report.subscribed and bool(seen.pid and (seen.backlog or seen.report.in_flight))
+                work_waits = seen.report.subscribed and bool(
+                    seen.pid and (seen.backlog or seen.report.in_flight)
+                )
                 self._paces[name].add(seen.now, seen.report.tally.handled, work_waits=work_waits)
                 status = describe(seen)
                 if status.state in ("stalled", "slow") and status.state != states.get(name):

@@ -22,7 +22,10 @@ class Pace:
         self._samples.append((now, handled))
 
     def rate(self, samples: int = _RATE_SECONDS) -> float:
-        (then, before), (now, handled) = self._samples[-min(samples + 1, len(self._samples))], self._samples[-1]
+        (then, before), (now, handled) = (
+            self._samples[-min(samples + 1, len(self._samples))],
+            self._samples[-1],
+        )
         return (handled - before) / (now - then) if now > then else 0.0
 
     def history(self) -> list[tuple[float, float]]:

@@ -42,7 +42,9 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(HttpServer(web_app(monitor), finished).serve_on(http))
-        tasks.create_task(HttpServer(SupervisorApi(children, shut_down, ending).app(), finished).serve_on(control))
+        tasks.create_task(
+            HttpServer(SupervisorApi(children, shut_down, ending).app(), finished).serve_on(control)
+        )
         chores = [
             tasks.create_task(monitor.sample_forever()),
             tasks.create_task(watch(children.values(), settings)),

@@ -31,7 +31,9 @@ def _fault(name: str, detail: str = "") -> Fault:
 
 
 class SupervisorApi:
-    def __init__(self, children: dict[str, Child], shut_down: Callable[[], None], ending: asyncio.Event) -> None:
+    def __init__(
+        self, children: dict[str, Child], shut_down: Callable[[], None], ending: asyncio.Event
+    ) -> None:
         self._children = dict(sorted(children.items()))
         self._shut_down = shut_down
         self._ending = ending
@@ -48,7 +50,9 @@ class SupervisorApi:
         for verb, action in (("start", _start), ("stop", _stop), ("signal", _signal)):
             self._methods[f"{verb}Process"] = partial(self._on_one, action)
             self._methods[f"{verb}ProcessGroup"] = partial(self._on_group, action)
-            self._methods[f"{verb}AllProcesses"] = partial(self._on_each, action, list(self._children.values()))
+            self._methods[f"{verb}AllProcesses"] = partial(
+                self._on_each, action, list(self._children.values())
+            )
 
     def app(self) -> Starlette:
         return Starlette(routes=[Route("/RPC2", self._answer, methods=["POST"])])
@@ -96,7 +100,9 @@ class SupervisorApi:
     async def _on_group(self, action: Action, name: str, option: Any = True) -> list[dict[str, Any]]:
         return await self._on_each(action, [self._find(name)], option)
 
-    async def _on_each(self, action: Action, children: list[Child], option: Any = True) -> list[dict[str, Any]]:
+    async def _on_each(
+        self, action: Action, children: list[Child], option: Any = True
+    ) -> list[dict[str, Any]]:
         async def result_for(child: Child) -> dict[str, Any]:
             status, description = Faults.SUCCESS, "OK"
             try:

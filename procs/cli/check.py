@@ -1,0 +1,41 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from procs.cli.options import Json
+from procs.cli.output import console, print_json, styled, table
+from procs.errors import UsageError
+from procs.settings import load_settings
+
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+def check(
+    show_settings: Annotated[
+        bool, Option("--settings", help="Also print the settings, secrets hidden.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Try the settings, both servers, privileges, schema and topology. Changes nothing.
+
+    Example: brainztableinator check --settings
+    """
+    from procs.checks import Result, run_checks
+
+    try:
+        settings = load_settings()
+    except UsageError as error:
+        if as_json:
+            print_json({"ok": False, "checks": [Result("settings", "failed", str(error))]})
+        raise
+    results = run_checks(settings)
+    passed = all(result.outcome != "failed" for result in results)
+    shown = settings.shown() if show_settings else {}
+    if as_json:
+        print_json({"ok": passed, "checks": results} | ({"settings": shown} if shown else {}))
+    else:
+        if shown:
+            console().print(table(["Setting", "Value"], [(name, str(v)) for name, v in shown.items()]), "")
+        rows = [(each.check, styled(each.outcome, _STYLES[each.outcome]), each.detail) for each in results]
+        console().print(table(["Check", "Result", "Detail"], rows))
+    raise Exit(0 if passed else 1)

@@ -1,0 +1,183 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option, Typer
+
+from procs.cli.options import DryRun, Json, TypeArgument, Yes, named_or_all
+from procs.cli.output import confirm, console, moment, print_json, say, table
+from procs.errors import UsageError
+from procs.settings import load_settings
+
+if TYPE_CHECKING:
+    from procs.dlq.letters import Selection
+
+app = Typer(
+    no_args_is_help=True,
+    help="Look at, replay or purge refused messages.\n\nExample: brainztableinator dlq list",
+)
+Reason = Annotated[str | None, Option(metavar="TEXT", help="Only those whose reason contains TEXT.")]
+Mbid = Annotated[str | None, Option("--mbid", metavar="MBID", help="Only those of this record.")]
+_SHOWN_BYTES = 2000
+
+
+@app.command("list")
+def list_reasons(
+    type_name: TypeArgument = None, reason: Reason = None, mbid: Mbid = None, as_json: Json = False
+) -> None:
+    """Count dead letters by reason. Changes nothing.
+
+    Example: brainztableinator dlq list artists
+    """
+    groups, _ = _groups(type_name, _selection(reason, mbid))
+    if as_json:
+        print_json({"total": _total(groups), "types": groups})
+    else:
+        _print_groups(groups)
+
+
+@app.command()
+def show(
+    type_name: TypeArgument = None,
+    reason: Reason = None,
+    mbid: Mbid = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="How many to show.")] = 10,
+    as_json: Json = False,
+) -> None:
+    """Print dead letters, oldest first; with --json, their whole bodies. Changes nothing.
+
+    Example: brainztableinator dlq show releases --reason barcode --limit 3
+    """
+    import asyncio
+
+    from procs.broker.dead_letter_format import FIELD
+    from procs.dlq.browse import first_letters
+
+    settings, selection = load_settings(with_database=False), _selection(reason, mbid)
+    found: list[Any] = []
+    for data_type in named_or_all(type_name):
+        if len(found) < limit:
+            letters = asyncio.run(first_letters(settings, data_type.name, selection, limit - len(found)))
+            found += [(data_type.name, letter) for letter in letters]
+    entries = [
+        {
+            "type": name,
+            "mbid": letter.mbid,
+            "reason": letter.reason,
+            "field": str(letter.headers.get(FIELD, "")) or None,
+            "refused_at": letter.refused_at,
+            "bytes": len(letter.body),
+            "body": letter.body[: None if as_json else _SHOWN_BYTES].decode(errors="backslashreplace"),
+        }
+        for name, letter in found
+    ]
+    if as_json:
+        print_json(entries)
+        return
+    for entry in entries:
+        say(f"{entry['type']}  {entry['mbid'] or 'no MBID'}  {moment(entry['refused_at'])}", "bold")
+        say(f"  {entry['reason']}", "yellow")
+        say(f"  {entry['body']}" + f"… ({entry['bytes']:,} bytes)" * (entry["bytes"] > _SHOWN_BYTES))
+    if not entries:
+        say("No dead letters.")
+
+
+@app.command()
+def replay(
+    type_name: TypeArgument = None,
+    reason: Reason = None,
+    mbid: Mbid = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Send dead letters back to our queue; drop those that a newer version has superseded.
+
+    Example: brainztableinator dlq replay artists --reason "check constraint" --dry-run
+    """
+    import asyncio
+
+    from procs.database import open_database
+    from procs.dlq import replay as replaying
+
+    settings, selection, data_types = load_settings(), _selection(reason, mbid), named_or_all(type_name)
+    with open_database(settings) as database:
+        results = {
+            each.name: asyncio.run(replaying.replay(settings, database, each, selection, dry_run=dry_run))
+            for each in data_types
+        }
+    if as_json:
+        print_json({"dry_run": dry_run, "types": results})
+        return
+    rows = [(name, result.replayed, result.superseded) for name, result in results.items()]
+    console().print(table(["Type", ">Replayed", ">Superseded"], rows))
+    if dry_run:
+        say("That was a dry run: nothing was changed.")
+
+
+@app.command()
+def purge(
+    type_name: TypeArgument = None,
+    reason: Reason = None,
+    mbid: Mbid = None,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Delete dead letters for good.
+
+    Example: brainztableinator dlq purge labels --reason "not valid JSON" --yes
+    """
+    import asyncio
+
+    from procs.dlq import browse
+
+    settings, selection = load_settings(with_database=False), _selection(reason, mbid)
+    groups, looked_at = _groups(type_name, selection)
+    if _total(groups) and not yes:
+        if not as_json:
+            _print_groups(groups)
+        confirm(f"Delete {_total(groups):,} dead letters for good?")
+    purged = {
+        name: asyncio.run(browse.purge(settings, name, selection, looked_at[name])) if found else 0
+        for name, found in groups.items()
+    }
+    if as_json:
+        print_json({"purged": purged})
+    else:
+        say(f"Purged {sum(purged.values()):,} dead letters.")
+
+
+def _selection(reason: str | None, mbid: str | None) -> "Selection":
+    from db.messages import is_mbid
+    from procs.dlq.letters import Selection
+    from procs.logs import silence_libraries
+
+    silence_libraries()
+    if mbid is not None and not is_mbid(mbid := mbid.strip().lower()):
+        raise UsageError("--mbid should be an MBID: 36 hexadecimal digits and hyphens")
+    if reason is not None and not reason.strip():
+        raise UsageError("--reason should be some text from `dlq list`")
+    return Selection(reason, mbid)
+
+
+def _groups(type_name: str | None, selection: "Selection") -> tuple[dict[str, list[Any]], dict[str, int]]:
+    import asyncio
+
+    from procs.dlq.browse import group_by_reason
+
+    settings, groups, looked_at = load_settings(with_database=False), {}, {}
+    for name in (data_type.name for data_type in named_or_all(type_name)):
+        groups[name], looked_at[name] = asyncio.run(group_by_reason(settings, name, selection))
+    return groups, looked_at
+
+
+def _total(groups: dict[str, list[Any]]) -> int:
+    return sum(group.count for found in groups.values() for group in found)
+
+
+def _print_groups(groups: dict[str, list[Any]]) -> None:
+    rows = [
+        (name, group.count, group.reason, moment(group.last_refused_at), group.example_mbid or "")
+        for name, found in groups.items()
+        for group in found
+    ]
+    console().print(
+        table(["Type", ">Count", "Reason", "Last", "Example"], rows) if rows else "No dead letters."
+    )

@@ -1,0 +1,43 @@
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from procs.errors import Failure, UsageError
+from procs.setting_kinds import log_level as parse_log_level
+from procs.settings import load_settings
+
+
+def run(
+    log_level: Annotated[str | None, Option(metavar="LEVEL", help="In place of LOG_LEVEL.")] = None,
+) -> None:
+    """Run the service: consume the queues into PostgreSQL until SIGTERM.
+
+    Example: POSTGRES_HOST=db POSTGRES_DATABASE=music POSTGRES_USERNAME=ingest
+    POSTGRES_PASSWORD_FILE=/run/secrets/db brainztableinator run
+    """
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit())  # nothing is in hand yet, and PID 1 has no default
+    try:
+        overrides = {"LOG_LEVEL": parse_log_level(log_level)} if log_level else {}
+    except ValueError as error:
+        raise UsageError(f"--log-level should be {error}") from None
+    settings = load_settings(os.environ | overrides)
+
+    from procs.forking import start_fork_server
+    from procs.parent.listeners import listen_for_control, listen_for_http
+
+    with listen_for_http(settings) as http, listen_for_control(Path(settings.control_socket)) as control:
+        start_fork_server("procs.consumer.preload")  # first, so that its imports run beside ours
+
+        import asyncio
+
+        from procs.logs import configure_logging
+        from procs.parent.service import serve
+
+        configure_logging(settings.log_level)
+        if reason := asyncio.run(serve(settings, http, control)):
+            raise Failure(reason)

@@ -1,0 +1,91 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from procs.cli.options import Json, TypeArgument, named_or_all
+from procs.cli.output import console, print_json, progress_bars, say, table
+from procs.errors import Failure
+from procs.settings import load_settings
+
+if TYPE_CHECKING:
+    from db.verify import Page
+
+_KINDS = ("columns", "links", "relationships", "unreadable")
+_EXAMPLES = 3
+
+
+def verify(
+    type_name: TypeArgument = None,
+    repair: Annotated[bool, Option("--repair", help="Mend what differs; safe beside the service.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Compare columns, links and relationships with each record's `data`.
+
+    Exits with 1 if a difference remains.
+
+    Example: brainztableinator verify --repair
+    """
+    from db.verify import count_rows
+    from procs.database import open_database
+    from procs.verifying import verify_all
+
+    settings, data_types = load_settings(), named_or_all(type_name)
+    with open_database(settings) as database:
+        sizes = {data_type.name: count_rows(database, data_type) for data_type in data_types}
+    types: dict[str, Any] = {
+        name: dict.fromkeys(("checked", *_KINDS), 0) | {"examples": {}} for name in sizes
+    }
+    orphans = {}
+    with progress_bars() as bars:
+        tasks = {name: bars.add_task(name, total=size, detail=f"of {size:,}") for name, size in sizes.items()}
+        for event in verify_all(settings, data_types, repair=repair, with_orphans=type_name is None):
+            if isinstance(event, Exception):
+                raise Failure(str(event))
+            subject, finding = event
+            if subject in types:
+                _add(types[subject], finding)
+                bars.advance(tasks[subject], finding.checked)
+            else:
+                orphans[subject.partition(".")[2]] = finding
+
+    unreadable = sum(entry["unreadable"] for entry in types.values())
+    mendable = (
+        sum(entry[kind] for entry in types.values() for kind in _KINDS) - unreadable + sum(orphans.values())
+    )
+    exact = not unreadable and (repair or not mendable)
+    if as_json:
+        print_json({"ok": exact, "repaired": repair, "types": types, "orphans": orphans})
+    else:
+        _report(types, orphans)
+        if mendable:
+            say(
+                f"Repaired {mendable:,} differences."
+                if repair
+                else f"{mendable:,} differences: run `verify --repair`."
+            )
+        if unreadable:
+            say(
+                f"{unreadable:,} rows have no readable `data` and were left alone: publish their records again."
+            )
+        if not mendable and not unreadable:
+            say("The tables agree with `data`.", "green")
+    raise Exit(0 if exact else 1)
+
+
+def _add(entry: dict[str, Any], page: "Page") -> None:
+    entry["checked"] += page.checked
+    for kind, mbids in page.differences.items():
+        if mbids:
+            entry[kind] += len(mbids)
+            entry["examples"][kind] = [*entry["examples"].get(kind, ()), *sorted(mbids)][:_EXAMPLES]
+
+
+def _report(types: dict[str, Any], orphans: dict[str, int]) -> None:
+    headings = ["Type", ">Records", ">Wrong columns", ">Wrong links", ">Wrong relationships", ">Unreadable"]
+    console().print(table(headings, [(name, *map(e.get, ("checked", *_KINDS))) for name, e in types.items()]))
+    for name, entry in types.items():
+        for kind, mbids in entry["examples"].items():
+            say(f"{name}, {kind}: {', '.join(mbids)}{', …' * (entry[kind] > len(mbids))}")
+    for name, total in orphans.items():
+        if total:
+            say(f"{name}: {total:,} rows belong to no stored record")
