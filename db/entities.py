@@ -42,7 +42,7 @@ def insert(connection: Connection, data_type: DataType, records: Sequence[Record
 
 
 def upsert(connection: Connection, data_type: DataType, records: Sequence[Record]) -> tuple[int, int]:
-    """Lock the records' rows and rewrite those that differ. Returns how many were new and how many changed."""
+    """Lock the records' rows and rewrite those that differ. Returns how many were new, and changed."""
     if not records:
         return 0, 0
     columns = _columns(data_type)

@@ -137,7 +137,8 @@ def apply_marker(
     )
     _announce(connection, target.id, announced, version)
     connection.execute(
-        f"DELETE FROM {SIGHTINGS} WHERE import_id IN (SELECT id FROM {IMPORTS} WHERE data_type = %s AND id < %s)",
+        f"DELETE FROM {SIGHTINGS}"
+        f" WHERE import_id IN (SELECT id FROM {IMPORTS} WHERE data_type = %s AND id < %s)",
         [data_type.name, target.id],
     )
 

@@ -34,7 +34,7 @@ class Plan:
 
 
 def count_import(database: Database, data_type: DataType) -> Import | None:
-    """Bring the last complete import's shortfall and vanished count up to date. Returns it if that was due."""
+    """Update the last complete import's shortfall and vanished count. Returns it if that was due."""
     with database.reading() as connection:
         finished = _last_complete(connection, data_type)
         if finished is None or not finished.needs_count:

@@ -7,7 +7,7 @@ other, so the later one always sees what the earlier one committed.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -110,7 +110,8 @@ def _read(connection: Connection, data_type: DataType, mbids: Collection[str]) -
         text: "" if text is None else canonical_json(ANYTHING.decode(text))
         for text in {row[7] for row in rows}
     }
-    return {(*row[:7], canonical[row[7]]): Row(row[8], row[9], row[7]) for row in rows}
+    keys: list[Any] = [(*row[:7], canonical[row[7]]) for row in rows]
+    return {key: Row(row[8], row[9], row[7]) for key, row in zip(keys, rows, strict=True)}
 
 
 def _insert_or_lock(connection: Connection, rows: Sequence[Sequence[object]]) -> None:

@@ -110,8 +110,8 @@ def _apply_missing(connection: Connection) -> list[str]:
         connection.execute(f"CREATE SCHEMA {SCHEMA}")
     if version == 0:
         connection.execute(
-            f"CREATE TABLE IF NOT EXISTS {_APPLIED}"
-            " (version integer PRIMARY KEY, name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())"
+            f"CREATE TABLE IF NOT EXISTS {_APPLIED} (version integer PRIMARY KEY,"
+            " name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())"
         )
     for number, migration in enumerate(MIGRATIONS[version:], version + 1):
         connection.execute(migration.read_text(encoding="utf-8"))

@@ -71,8 +71,8 @@ def verify_orphans(database: Database, table: str, *, repair: bool) -> int:
     total, last = 0, -(2**63)
     while True:
         with database.reading() as connection:
-            query = f"SELECT id FROM {table} AS child WHERE id > %s AND {orphaned} ORDER BY id LIMIT {_ORPHAN_ROWS}"
-            ids = [row_id for (row_id,) in connection.execute(query, [last])]
+            query = f"SELECT id FROM {table} AS child WHERE id > %s AND {orphaned} ORDER BY id LIMIT %s"
+            ids = [row_id for (row_id,) in connection.execute(query, [last, _ORPHAN_ROWS])]
         total += len(ids)
         for at in range(0, len(ids) if repair else 0, _PAGE_ROWS):
             retrying_contention(_delete_orphans, database, table, orphaned, ids[at : at + _PAGE_ROWS])
@@ -122,7 +122,8 @@ def _repair(database: Database, data_type: DataType, mbids: set[str]) -> None:
         # It may be `data` that was edited, so the next message must not be skipped as unchanged.
         connection.execute(
             f"UPDATE {data_type.table} AS stored SET {assignments}, digest = NULL, mapping = NULL"
-            f" FROM {_expected(data_type)} WHERE stored.mbid = expected.mbid AND {_columns_differ(data_type)}",
+            f" FROM {_expected(data_type)}"
+            f" WHERE stored.mbid = expected.mbid AND {_columns_differ(data_type)}",
             [_expected_rows(records)],
         )
         synchronize_children(connection, data_type, records, [record.mbid for record in records])

@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing import forkserver
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -20,11 +21,27 @@ class WorkerDied(Exception):
     pass
 
 
-def start_fork_server(preload: str) -> None:
-    """Returns at once; the server imports `preload` meanwhile."""
+@contextmanager
+def fork_server(preload: str) -> Iterator[None]:
+    """The block starts at once; the server imports `preload` meanwhile."""
     os.environ["PYTHONSAFEPATH"] = "1"  # or a `db` folder where the user stands would replace ours
     CONTEXT.set_forkserver_preload([preload])
     forkserver.ensure_running()
+    try:
+        yield
+    finally:
+        # Left alone, they would outlast us by a moment.
+        for pid, helper in helper_processes().items():
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                helper._stop()
+
+
+def helper_processes() -> dict[int, Any]:
+    """The two processes that multiprocessing runs for itself, by PID."""
+    server: Any = forkserver._forkserver
+    tracker: Any = resource_tracker._resource_tracker
+    return {pid: each for pid, each in ((server._forkserver_pid, server), (tracker._pid, tracker)) if pid}
 
 
 def die_with_parent() -> None:
@@ -42,29 +59,24 @@ def side_by_side(
     work: Callable[[Job, Emit], None], jobs: Iterable[Job], expected: tuple[type[Exception], ...]
 ) -> Iterator[Any]:
     """Run each job in a process and yield what they emit, and any `expected` exception that ends one."""
-    start_fork_server(work.__module__)
     running = {}
-    try:
+    with fork_server(work.__module__), ExitStack() as cleanup:
         for job in jobs:
             events, sink = CONTEXT.Pipe(duplex=False)
             with sink:
-                process = CONTEXT.Process(target=_work, args=(work, job, sink, expected))
+                running[events] = process = CONTEXT.Process(target=_work, args=(work, job, sink, expected))
                 process.start()
-            running[events] = process
+            for step in (events.close, process.join, process.kill):
+                cleanup.callback(step)
         while running:
             for ready in wait(running):
                 assert isinstance(ready, Connection)
                 try:
                     yield ready.recv()
                 except EOFError:
-                    ready.close()
                     (process := running.pop(ready)).join()
                     if process.exitcode:
                         yield WorkerDied(f"A worker ended with status {process.exitcode}: out of memory?")
-    finally:
-        for process in running.values():
-            process.kill()
-            process.join()
 
 
 def _work(

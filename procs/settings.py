@@ -106,7 +106,7 @@ class Settings:
         values["data_types"] = ",".join(self.data_types)
         values["rabbitmq_port"] = self.brokers[0][1]
         for name in ("postgres_host", "rabbitmq_host"):
-            values[name] = ",".join(address(host, port) for host, port in values[name])
+            values[name] = ",".join(address(host, port) for host, port in getattr(self, name))
         return {name.upper(): value for name, value in values.items()}
 
 

@@ -46,20 +46,24 @@ class Topology:
     @property
     def objects(self) -> list[tuple[str, str, dict[str, Any]]]:
         """Method, name and options. The dead-letter side comes first, to be there when it is needed."""
-        fanout = {"exchange_type": "fanout", "durable": True}
         quorum = {
             "x-queue-type": "quorum",
             "x-delivery-limit": DELIVERY_LIMIT,
             "x-dead-letter-exchange": self.dead_letter_exchange,
         }
+        classic = {"x-queue-type": "classic"}
         return [
-            ("exchange_declare", self.dead_letter_exchange, fanout),
-            ("queue_declare", self.dead_letter_queue, {"durable": True, "arguments": {"x-queue-type": "classic"}}),
-            ("queue_bind", self.dead_letter_queue, {"exchange": self.dead_letter_exchange, "routing_key": ""}),
-            ("exchange_declare", self.exchange, fanout),
-            ("queue_declare", self.queue, {"durable": True, "arguments": quorum}),
-            ("queue_bind", self.queue, {"exchange": self.exchange, "routing_key": ""}),
-        ]  # fmt: skip
+            step
+            for exchange, queue, arguments in (
+                (self.dead_letter_exchange, self.dead_letter_queue, classic),
+                (self.exchange, self.queue, quorum),
+            )
+            for step in (
+                ("exchange_declare", exchange, {"exchange_type": "fanout", "durable": True}),
+                ("queue_declare", queue, {"durable": True, "arguments": arguments}),
+                ("queue_bind", queue, {"exchange": exchange, "routing_key": ""}),
+            )
+        ]
 
 
 async def declare(broker: "Broker", topology: Topology) -> Declared:

@@ -27,12 +27,14 @@ def run(
         raise UsageError(f"--log-level should be {error}") from None
     settings = load_settings(os.environ | overrides)
 
-    from procs.forking import start_fork_server
+    from procs.forking import fork_server
     from procs.parent.listeners import listen_for_control, listen_for_http
 
-    with listen_for_http(settings) as http, listen_for_control(Path(settings.control_socket)) as control:
-        start_fork_server("procs.consumer.preload")  # first, so that its imports run beside ours
-
+    with (
+        listen_for_http(settings) as http,
+        listen_for_control(Path(settings.control_socket)) as control,
+        fork_server("procs.consumer.preload"),  # first, so that its imports run beside ours
+    ):
         import asyncio
 
         from procs.logs import configure_logging

@@ -64,9 +64,7 @@ def verify(
                 else f"{mendable:,} differences: run `verify --repair`."
             )
         if unreadable:
-            say(
-                f"{unreadable:,} rows have no readable `data` and were left alone: publish their records again."
-            )
+            say(f"{unreadable:,} rows without readable `data` were left alone: publish them again.")
         if not mendable and not unreadable:
             say("The tables agree with `data`.", "green")
     raise Exit(0 if exact else 1)

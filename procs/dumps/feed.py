@@ -109,7 +109,7 @@ class _Feeder:
                 progress = Progress(source, run.position, progress.records + len(run.messages))
                 self._emit(progress)
                 share = all(sizes) and (bytes_before + run.position) / sum(filter(None, sizes))
-                estimates = filter(None, [share and round(self._sent / share), self._options.limit])
+                estimates = filter(None, [round(self._sent / share) if share else None, self._options.limit])
                 expected = min(estimates, default=None)
                 step = min(_PARCEL_MESSAGES, self._options.max_backlog)
                 for at in range(0, len(run.messages), step):

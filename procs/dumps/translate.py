@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -42,10 +43,18 @@ _Relation = _struct(
     | dict.fromkeys(("url", *_TARGETS), _Target),
 )
 
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _name_of(area: _Named | None) -> str | None:
+    return area.name if area else None
+
+
 # Each message field: the dump's keys for it, their type, and how to convert the value.
-_as_is: Callable[[Any], Any] = lambda value: value  # noqa: E731
-_name_of: Callable[[Any], Any] = lambda area: area and area.name  # noqa: E731
-_ORIGINS: dict[str, tuple[tuple[str, ...], Any, Callable[[Any], Any]]] = {
+_Origin = tuple[tuple[str, ...], Any, Callable[[Any], Any]]
+_ORIGINS: dict[str, _Origin] = {
     "mb_type": (("primary-type", "type"), str, _as_is),
     "area": (("area",), _Named, _name_of),
     "begin_area": (("begin-area", "begin_area"), _Named, _name_of),
@@ -68,13 +77,13 @@ def translator(data_type: DataType) -> Callable[[bytes], bytes]:
     discogs_url = re.compile(
         rf"(?:^|[/.])discogs\.com/{discogs_field.split('_')[1]}/([0-9]{{1,18}})(?:[-/?#]|$)", re.IGNORECASE
     )
-    origins = {"id": (("id",), str, _as_is)}
+    origins: dict[str, _Origin] = {"id": (("id",), str, _as_is)}
     origins["name"] = (("title" if data_type.entity.startswith("release") else "name",), str, _as_is)
     for name in names:
         if name != discogs_field:
             origins[name] = _ORIGINS.get(name) or ((name.replace("_", "-"),), str, _as_is)
     kept = {key: kind for keys, kind, _ in origins.values() for key in keys}
-    decoder = msgspec.json.Decoder(_struct("Entity", kept | {"relations": list[_Relation]}))
+    decoder = msgspec.json.Decoder(_struct("Entity", kept | {"relations": GenericAlias(list, _Relation)}))
     getters = [
         (name, [attrgetter(f"_{key.replace('-', '__')}") for key in keys], convert)
         for name, (keys, _, convert) in origins.items()
@@ -127,6 +136,6 @@ def _sort_relations(listed: Any, line: bytes) -> tuple[list[Any], list[Any], lis
 
 def _unusual_target(value: object) -> _Target | None:
     try:
-        return msgspec.convert(value, _Target | None)  # type: ignore[no-any-return]
+        return msgspec.convert(value, _Target | None)
     except msgspec.ValidationError:
         raise BadMessage("expected an object with an id", "relations") from None

@@ -5,7 +5,8 @@ import pwd
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,6 @@ from procs.errors import Failure
 from procs.local.daemon import LOOPBACK, Daemon, write_private
 
 USERNAME = DATABASE = "musicbrainz"
-# `nobody` may be unable to reach the data folder by its path, but can use it as the working directory.
-_HERE = "/proc/self/cwd"
 
 
 class Postgres(Daemon):
@@ -42,7 +41,8 @@ class Postgres(Daemon):
             self._initialize()
         configuration = {"listen_addresses": LOOPBACK, "port": self.port, "unix_socket_directories": ""}
         options = [f"--{name}={value}" for name, value in (configuration | self.configuration).items()]
-        self.launch([self.bin / "postgres", "-D", _HERE, *options], {}, cwd=self.data, **_unprivileged())
+        with _unprivileged_access(self.data) as (data, access):
+            self.launch([self.bin / "postgres", "-D", data, *options], {}, **access)
         self.wait_until(self._has_database)
 
     def _initialize(self) -> None:
@@ -51,19 +51,13 @@ class Postgres(Daemon):
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(0o700)
         write_private(draft / "password", self.password)
-        if user := _unprivileged():
-            for path in (draft, draft / "password"):
-                os.chown(path, user["user"], user["group"])
-        command = f"--pgdata={_HERE}/data --pwfile=password --username={USERNAME} --auth=scram-sha-256"
+        login = f"--username={USERNAME} --pwfile=password --auth=scram-sha-256"
         locale = "--encoding=UTF8 --locale=C --locale-provider=builtin --builtin-locale=C.UTF-8"
-        result = subprocess.run(
-            [self.bin / "initdb", *command.split(), *locale.split()],
-            env={},
-            cwd=draft,
-            capture_output=True,
-            text=True,
-            **user,
-        )
+        with _unprivileged_access(draft) as (folder, access):
+            for path in (draft, draft / "password"):
+                os.chown(path, access.get("user", -1), access.get("group", -1))
+            command = [str(self.bin / "initdb"), f"{folder}/data", *login.split(), *locale.split()]
+            result = subprocess.run(command, env={}, capture_output=True, text=True, **access)
         if result.returncode:
             raise Failure(f"Could not create a database in {draft}:\n{result.stderr}")
         (draft / "data").rename(self.data)
@@ -82,9 +76,19 @@ class Postgres(Daemon):
         return True
 
 
-def _unprivileged() -> Mapping[str, Any]:
-    """PostgreSQL refuses to run as root."""
+@contextmanager
+def _unprivileged_access(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A path to the folder, and the options for a subprocess that uses it.
+
+    PostgreSQL refuses to run as root, so there it runs as `nobody`. That user may be unable to reach the
+    folder by its name, but can through a descriptor that we open.
+    """
     if os.geteuid():
-        return {}
-    nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        yield str(folder), {"cwd": folder}
+        return
+    nobody, descriptor = pwd.getpwnam("nobody"), os.open(folder, os.O_PATH)
+    try:
+        user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        yield f"/proc/self/fd/{descriptor}", {"cwd": folder, "pass_fds": [descriptor], **user}
+    finally:
+        os.close(descriptor)

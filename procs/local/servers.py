@@ -38,10 +38,9 @@ class Servers:
     @property
     def psql_command(self) -> str:
         """Names a password file, so that no password is ever printed."""
-        password_file, psql = (
-            shlex.quote(str(p)) for p in (self.folder / "pgpass", self.postgres.bin / "psql")
-        )
-        return f"PGPASSFILE={password_file} {psql} -h {LOOPBACK} -p {self.postgres.port} -U {USERNAME} {DATABASE}"
+        login = ["-h", LOOPBACK, "-p", str(self.postgres.port), "-U", USERNAME, DATABASE]
+        psql = shlex.join([str(self.postgres.bin / "psql"), *login])
+        return f"PGPASSFILE={shlex.quote(str(self.folder / 'pgpass'))} {psql}"
 
     def __enter__(self) -> "Servers":
         with ExitStack() as stack:

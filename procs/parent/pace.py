@@ -1,6 +1,7 @@
 """How fast a consumer goes, from a sample a second. Times are monotonic."""
 
 from collections import deque
+from itertools import pairwise
 
 STALLED_SECONDS = 120
 SLOW_SECONDS = 60
@@ -30,10 +31,10 @@ class Pace:
 
     def history(self) -> list[tuple[float, float]]:
         """Seconds ago and records a second, oldest first."""
-        samples, now = list(self._samples), self._samples[-1][0]
+        now = self._samples[-1][0]
         return [
             (round(now - at, 1), round((handled - before) / (at - then), 1))
-            for (then, before), (at, handled) in zip(samples, samples[1:], strict=False)
+            for (then, before), (at, handled) in pairwise(self._samples)
             if at > then
         ]
 

@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from multiprocessing import forkserver
 
 import psutil
 
+from procs.forking import helper_processes
 from procs.parent.child import Child
 from procs.parent.status import stuck_reason
 from procs.settings import Settings
@@ -23,9 +23,8 @@ async def watch(children: Iterable[Child], settings: Settings) -> None:
 def reap_orphans() -> None:
     """One by one: a blanket wait would take the statuses that multiprocessing waits for."""
     if os.getpid() == 1:
-        fork_server = forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
         for orphan in psutil.Process().children():
-            if orphan.pid != fork_server:
+            if orphan.pid not in helper_processes():
                 with suppress(ChildProcessError):
                     os.waitpid(orphan.pid, os.WNOHANG)
 

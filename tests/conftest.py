@@ -1,0 +1,59 @@
+import os
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from procs.local.install import installed_servers
+from procs.local.servers import Servers
+from tests.support.site import Site
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def programs():
+    return installed_servers(print)
+
+
+@pytest.fixture(scope="session")
+def servers(programs):
+    """Private servers, which a test may break if it mends them."""
+    with TemporaryDirectory(prefix="servers-") as folder, Servers(programs, Path(folder)) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def server_environment(request):
+    """The servers that TEST_POSTGRES_HOST, TEST_RABBITMQ_HOST and so on name, or else private ones."""
+    named = {
+        name.removeprefix("TEST_"): value
+        for name, value in os.environ.items()
+        if name.startswith(("TEST_POSTGRES_", "TEST_RABBITMQ_"))
+    }
+    return named or request.getfixturevalue("servers").environment
+
+
+@pytest.fixture
+def site(server_environment):
+    yield from _site(server_environment)
+
+
+@pytest.fixture
+def private_site(servers):
+    yield from _site(servers.environment)
+
+
+def _site(environment):
+    with closing(Site(environment)) as site:
+        yield site
+        for service in site.services:
+            log = service.log_file.read_text()
+            print(log[-6000:])  # pytest shows it if the test failed
+            assert "Traceback" not in log
+            assert not any(value in log for name, value in environment.items() if "PASSWORD" in name)

@@ -1,0 +1,32 @@
+"""What a test needs from outside the project. Without it the test skips, except in CI."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parents[3] / "shared/musicbrainz"
+
+
+def need(present, what):
+    if not present:
+        (pytest.fail if os.getenv("CI") else pytest.skip)(f"needs {what}")
+    return present
+
+
+def program(name):
+    return need(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"), name)
+
+
+def real_records():
+    need(SAMPLES.is_dir(), "the real records in ../shared")
+    return SAMPLES
+
+
+def rabbitmqctl(broker, *arguments):
+    command = [broker.scripts / "rabbitmqctl", "--quiet", *arguments]
+    return subprocess.run(
+        command, env=broker.erlang_environment, capture_output=True, text=True, check=True
+    ).stdout
