@@ -1,6 +1,7 @@
 """The original's two layouts, and the pipeline's schema job, from their descriptions."""
 
-_COMMON = "mbid uuid PRIMARY KEY, name text NOT NULL, data jsonb, created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now()"
+_COMMON = "mbid uuid PRIMARY KEY, name text NOT NULL, data jsonb,"
+_COMMON += " created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now()"
 _SPAN = "begin_date text, end_date text, ended boolean DEFAULT false"
 _CHILD = "id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, created_at timestamptz DEFAULT now()"
 _FIVE = "source_mbid, target_mbid, source_entity_type, target_entity_type, relationship_type"
@@ -27,7 +28,8 @@ _INDEXES = {
 
 
 def layout(*, early):
-    key = f"CONSTRAINT relationships_natural_key UNIQUE NULLS NOT DISTINCT ({_FIVE}, begin_date, end_date, attributes)"
+    eight = f"{_FIVE}, begin_date, end_date, attributes"
+    key = f"CONSTRAINT relationships_natural_key UNIQUE NULLS NOT DISTINCT ({eight})"
     tables = {
         table: f"{_COMMON}, {_OWN[table]}, discogs_{word}_id {'integer' if early else 'bigint'}"
         for table, word in _DISCOGS.items()

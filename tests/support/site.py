@@ -47,13 +47,12 @@ class Site:
     def close(self):
         self._cleanup.close()
         self.administer(f"DROP DATABASE {self.name} WITH (FORCE)")
-        if self.services or self.settings.rabbitmq_host[0][0] != "rabbitmq":
-            with self.channel() as channel:
-                for kind in TYPES:
-                    for queue in (self.queue(kind), self.queue(kind) + ".dlq"):
-                        channel.queue_delete(queue)
-                    for exchange in (self.exchange(kind), self.queue(kind) + ".dlx"):
-                        channel.exchange_delete(exchange)
+        with self.channel() as channel:
+            for kind in TYPES:
+                for queue in (self.queue(kind), self.queue(kind) + ".dlq"):
+                    channel.queue_delete(queue)
+                for exchange in (self.exchange(kind), self.queue(kind) + ".dlx"):
+                    channel.exchange_delete(exchange)
 
     def administer(self, statement):
         with psycopg.connect(**self._admin, autocommit=True) as connection:
@@ -82,7 +81,8 @@ class Site:
             f"""
             CREATE OR REPLACE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
                 AS 'BEGIN PERFORM pg_sleep({seconds}); RETURN NULL; END';
-            CREATE OR REPLACE TRIGGER dawdle AFTER INSERT ON musicbrainz.ingest_sightings EXECUTE FUNCTION dawdle()
+            CREATE OR REPLACE TRIGGER dawdle AFTER INSERT ON musicbrainz.ingest_sightings
+                EXECUTE FUNCTION dawdle()
             """
         )
 

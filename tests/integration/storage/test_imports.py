@@ -51,6 +51,7 @@ def test_an_extraction_whose_messages_were_all_lost_is_a_shortfall(storage):
         extraction_complete("v2", artists=4),
     ):
         storage.mark("artists", marker)
+        storage.imports("artists")
     assert summary(storage) == [(True, 0, 4), (True, 3, 0)]
 
 

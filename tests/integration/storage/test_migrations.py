@@ -16,7 +16,8 @@ def test_the_originals_layouts_are_adopted_with_their_rows(unmigrated, early):
     site, message = unmigrated.site, record(1, external_links=[link("kept")])
     site.sql("; ".join(original.layout(early=early)))
     site.sql(
-        "INSERT INTO musicbrainz.artists (mbid, name, data, updated_at) VALUES (%s, 'Name 1', %s, '2020-01-01')",
+        "INSERT INTO musicbrainz.artists (mbid, name, data, updated_at)"
+        " VALUES (%s, 'Name 1', %s, '2020-01-01')",
         [mbid(1), json.dumps(message)],
     )
     site.sql(

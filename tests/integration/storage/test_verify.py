@@ -15,7 +15,8 @@ DAMAGE = f"""
     UPDATE musicbrainz.relationships SET attributes = NULL, begin_date = id WHERE id % 13 = 0;
     INSERT INTO musicbrainz.external_links (mbid, entity_type, service_name, url)
     VALUES ('{mbid(1)}', 'artist', 'orphan', 'x');
-    INSERT INTO musicbrainz.relationships ({COLUMNS}) VALUES ('{mbid(1)}', '{mbid(2)}', 'artist', 'work', 'x', '[]')
+    INSERT INTO musicbrainz.relationships ({COLUMNS})
+    VALUES ('{mbid(1)}', '{mbid(2)}', 'artist', 'work', 'x', '[]')
 """
 
 
