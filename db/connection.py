@@ -43,13 +43,16 @@ class Database:
     def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
         self._parameters = parameters
         self._timeout = timeout
+        self._abandoned_ms = round((timeout + 2) * 1000)
         self._connection: Connection | None = None
 
     @contextmanager
     def connected(self) -> Iterator[Connection]:
         """Any psycopg error that leaves this block is the database's fault, and drops the connection."""
         try:
-            self._connection = self._connection or self._connect()
+            if not self._connection:
+                self._connection = self._connect()
+                self._end_abandoned_copies(self._connection)
             yield self._connection
         except psycopg.Error as error:
             self.close()
@@ -59,12 +62,11 @@ class Database:
     def writing(self, data_type: DataType, *, alone: bool = False) -> Iterator[Connection]:
         """A durable transaction on one type's tables; `alone` keeps that type's other writers out."""
         with self.connected() as connection, connection.transaction():
-            abandoned_ms = round((self._timeout + 2) * 1000)
             # SET LOCAL is all that PgBouncer's transaction mode allows.
             statements = [
                 # The server must free the locks of a client that froze or vanished.
-                f"SET LOCAL idle_in_transaction_session_timeout = {abandoned_ms}",
-                f"SET LOCAL transaction_timeout = {abandoned_ms}"
+                f"SET LOCAL idle_in_transaction_session_timeout = {self._abandoned_ms}",
+                f"SET LOCAL transaction_timeout = {self._abandoned_ms}"
                 if connection.info.server_version >= 170000
                 else "",
                 "SET LOCAL client_connection_check_interval = 1000",
@@ -113,6 +115,19 @@ class Database:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()
+
+    def _end_abandoned_copies(self, connection: Connection) -> None:
+        """No timeout fires while the server waits for COPY data, so one of ours could hold locks for good."""
+        with suppress(psycopg.errors.InsufficientPrivilege):
+            connection.execute(
+                f"""
+                SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                WHERE datname = current_database() AND usename = session_user
+                    AND application_name = current_setting('application_name')
+                    AND state = 'active' AND wait_event = 'ClientRead' AND query LIKE 'COPY {SCHEMA}.%'
+                    AND xact_start < now() - interval '{self._abandoned_ms} ms'
+                """
+            )
 
     def _connect(self) -> Connection:
         connection = psycopg.connect(

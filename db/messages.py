@@ -104,7 +104,11 @@ def decode(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
 
 def refuse_unstorable_text(body: bytes) -> None:
     """Raise if the message holds text that JSON can spell and PostgreSQL cannot store."""
-    for field, text in _texts(body):
+    try:
+        document = body.decode()
+    except UnicodeDecodeError:
+        raise BadMessage("not valid UTF-8") from None
+    for field, text in _texts(document):
         if found := _UNSTORABLE.search(text):
             problem = "holds \\u0000" if found[0] == "\0" else "holds a lone surrogate"
             raise BadMessage(problem, field.encode("unicode_escape").decode())
@@ -113,7 +117,8 @@ def refuse_unstorable_text(body: bytes) -> None:
 def overlong_field(body: bytes) -> str:
     """The field to blame for an index entry that is too large, which PostgreSQL does not name."""
     indexed = re.compile(r"name$|relations\[|external_links\[")
-    sizes = [(len(text.encode()), field) for field, text in _texts(body) if indexed.match(field)]
+    texts = _texts(body.decode(errors="replace"))
+    sizes = [(len(text.encode(errors="replace")), field) for field, text in texts if indexed.match(field)]
     size, field = max(sizes, default=(0, ""))
     return field if size > _INDEXABLE_BYTES else ""
 
@@ -142,10 +147,10 @@ def _wrong_shape(error: str) -> BadMessage:
     return BadMessage(problem.replace("`", "").replace("Expected", "expected"), path.rstrip("`"))
 
 
-def _texts(body: bytes) -> Iterator[tuple[str, str]]:
+def _texts(document: str) -> Iterator[tuple[str, str]]:
     """Every key and string with its path. Uses `json`, which accepts the text that msgspec refuses."""
     try:
-        pending: list[tuple[str, object]] = [("", json.loads(body.decode()))]
+        pending: list[tuple[str, object]] = [("", json.loads(document))]
     except (ValueError, RecursionError):
         return
     while pending:

@@ -116,36 +116,31 @@ class Consumer:
             channel.require_open()
             await subscription.widen_if_safe()
             due_in = subscription.seconds_until_due()
-            if due_in == 0:
-                if await self._handle_batch(subscription, channel, time.monotonic() - idle_at):
-                    next_poll = 0
-                if time.monotonic() < next_poll:
-                    continue
-            if time.monotonic() >= next_poll:
-                await self._insist(
-                    partial(self._store.read_imports, with_chores=not subscription.inbox), channel
-                )
+            if (now := time.monotonic()) >= next_poll:
+                await self._read_imports(channel, with_chores=subscription.receiving and due_in is None)
                 next_poll = time.monotonic() + _POLL_SECONDS
-                self._publish()
-                continue
-            quiet_for, delay = (
-                time.monotonic() - subscription.last_delivery_at,
-                self._settings.consumer_cancel_delay,
-            )
-            complete = self._reporter.tally.complete
-            if should_disconnect(
-                complete=complete, in_flight=subscription.in_flight, quiet_for=quiet_for, delay=delay
-            ):
+            elif due_in == 0:
+                await self._handle_batch(subscription, channel, busy_for=now - idle_at)
+            elif self._is_done(subscription):
                 return
-            await wait_for_event(
-                subscription.changed, min(due_in or _POLL_SECONDS, next_poll - time.monotonic())
-            )
-            if due_in is None:
-                idle_at = time.monotonic()
+            else:
+                await wait_for_event(subscription.changed, min(due_in or _POLL_SECONDS, next_poll - now))
+                idle_at = idle_at if due_in else time.monotonic()
         await wait_for_event(subscription.dead_letters.drained, 2)
 
-    async def _handle_batch(self, subscription: Subscription, channel: Channel, busy_for: float) -> bool:
-        """Returns whether the import's state has changed."""
+    def _is_done(self, subscription: Subscription) -> bool:
+        return should_disconnect(
+            complete=self._reporter.tally.complete,
+            in_flight=subscription.in_flight,
+            quiet_for=time.monotonic() - subscription.last_delivery_at,
+            delay=self._settings.consumer_cancel_delay,
+        )
+
+    async def _read_imports(self, channel: Channel, *, with_chores: bool) -> None:
+        await self._insist(partial(self._store.read_imports, with_chores=with_chores), channel)
+        self._publish()
+
+    async def _handle_batch(self, subscription: Subscription, channel: Channel, busy_for: float) -> None:
         batch, taken_at = subscription.take(), time.monotonic()
         expected, subscription.expected = subscription.expected, None
 
@@ -159,7 +154,8 @@ class Consumer:
         await subscription.settle(batch, await self._insist(commit, channel))
         self._publish()
         tally = self._reporter.tally
-        return bool(batch[0].marker) or not tally.imports or (tally.complete and not batch[0].repeated)
+        if batch[0].marker or not tally.imports or (tally.complete and not batch[0].repeated):
+            await self._read_imports(channel, with_chores=bool(batch[0].marker) and subscription.receiving)
 
     async def _insist(self, attempt: Callable[[], Awaitable[T]], channel: Channel) -> T:
         """Try until the database lets it through. Never by requeueing, which counts against a message."""

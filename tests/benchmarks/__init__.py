@@ -1,0 +1,1 @@
+"""The benchmark: the installed service as a black box, beside the limits measured in the same run."""

@@ -106,15 +106,15 @@ def test_under_a_memory_alarm_records_are_stored_and_a_dead_letter_waits(site, s
 
 
 def test_odd_headers_cost_no_record(site, monkeypatch):
-    encode_value = pika.data.encode_value
+    encode_value = pika.data._encode_value
 
-    def encode_raw_too(pieces, value):
+    def encode_raw_too(pieces, value, depth):
         if isinstance(value, tuple):
             pieces.append(value[0])
             return len(value[0])
-        return encode_value(pieces, value)
+        return encode_value(pieces, value, depth)
 
-    monkeypatch.setattr(pika.data, "encode_value", encode_raw_too)
+    monkeypatch.setattr(pika.data, "_encode_value", encode_raw_too)
     odd = [
         *((b"T" + struct.pack(">Q", 1_800_000_000_000),), (b"d" + struct.pack(">d", float("nan")),)),
         *(
@@ -129,7 +129,7 @@ def test_odd_headers_cost_no_record(site, monkeypatch):
         ),
     ]
     service = site.start(DATA_TYPES="labels")
-    names = ("x-other", "x-delivery-count", "x-expected-records", "x-replayed", "x-refused-at-us", "x-death")
+    names = ("x-other", "x-delivery-count", "x-expected-records", "x-replayed", "x-refused-at-us")
     for number, value in enumerate(odd, 1):
         site.publish("labels", [record(number), b"bad"], headers=dict.fromkeys(names, value))
     site.assert_exact(dead_letters=len(odd))

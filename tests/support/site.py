@@ -199,7 +199,8 @@ class Site:
         try:
             eventually(settled, seconds, interval=0.1)
         except AssertionError:
-            raise AssertionError((self.differences(), [service.health() for service in running])) from None
+            consumers = [service.health().get("consumers") for service in running]
+            raise AssertionError(f"{consumers}\n{self.differences()}") from None
         eventually(
             lambda: sum(self.look_at(f"{self.queue(k)}.dlq").message_count for k in kinds) == dead_letters, 5
         )

@@ -1,0 +1,60 @@
+import argparse
+import json
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from procs.local.install import installed_servers
+from procs.local.servers import Servers
+from tests.benchmarks.commands import commands_round
+from tests.benchmarks.dumps import dumps_round
+from tests.benchmarks.extremes import extremes_round
+from tests.benchmarks.imports import import_round
+from tests.benchmarks.load import SHAPES, prepare
+
+SUITES = {
+    "imports": import_round,
+    "extremes": extremes_round,
+    "dumps": dumps_round,
+    "commands": commands_round,
+}
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Reports medians over the rounds.")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["imports", "extremes", "dumps"])
+    parser.add_argument("--records", type=int, default=200_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--shape", choices=SHAPES, default="mixed")
+    parser.add_argument("--live", action="store_true", help="publish during each import, not before it")
+    parser.add_argument("--original", action="store_true", help="the original's tables and batch settings")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a service setting")
+    parser.add_argument("--json", type=Path, help="also write each round's figures to this file")
+    return parser.parse_args()
+
+
+def report(rounds):
+    for case, figures in rounds[0].items():
+        medians = {name: statistics.median(each[case][name] for each in rounds) for name in figures}
+        text = "; ".join(f"{value:,.{2 if value < 20 else 0}f} {name}" for name, value in medians.items())
+        print(f"  {case:<30}{text}", flush=True)
+
+
+def main():
+    options, results = parse_options(), {}
+    with TemporaryDirectory(prefix="bench-") as name:
+        with ProcessPoolExecutor(1) as apart:  # whose gigabytes go back to the system
+            loads = apart.submit(prepare, Path(name), options.records, options.seed, options.shape).result()
+        with Servers(installed_servers(print), Path(name, "servers")) as servers:
+            for suite in options.suites:
+                print(f"{suite}: {loads[0].total:,} records, median of {options.rounds}", flush=True)
+                results[suite] = [SUITES[suite](servers, loads, options) for _ in range(options.rounds)]
+                report(results[suite])
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A round of the operator's commands, on a full database and 100,000 dead letters."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from tests.benchmarks.imports import new_site
+from tests.benchmarks.limits import fill
+from tests.benchmarks.meter import run_import
+from tests.support.messages import encode, file_complete, record
+from tests.support.site import BIN
+
+_DEAD_LETTERS = 100_000
+
+
+def commands_round(servers, loads, options):
+    load, figures = loads[0], {}
+    with new_site(servers, options) as site:
+
+        def measure(line):
+            started = time.monotonic()
+            command = [BIN / "brainztableinator", *line.split()]
+            process = subprocess.Popen(command, env=site.environment, stdout=subprocess.DEVNULL)
+            peak = 0
+            while process.poll() is None:
+                peak = max(peak, _high_water_mark(process.pid))
+                time.sleep(0.01)
+            assert process.returncode == 0, line
+            figures[line] = {"seconds": time.monotonic() - started, "MB": peak}
+
+        fill(site, load)
+        figures["first import"] = {"seconds": run_import(site, servers, load)["seconds"]}
+        service = site.start()
+        for line in ("--help", "status", "check", "migrate", "verify", "verify --repair"):
+            measure(line)
+        figures["verify"]["× first import"] = (
+            figures["verify"]["seconds"] / figures["first import"]["seconds"]
+        )
+
+        kept = [body for number, body in enumerate(load.bodies("artists")) if number % 100]
+        site.publish("artists", [*kept, file_complete(len(kept))])
+        service.wait_until("artists", vanished=load.counts["artists"] - len(kept), seconds=600)
+        measure("prune artists --yes")
+
+        site.publish("labels", [encode(record(number, name=None)) for number in range(_DEAD_LETTERS)])
+        service.wait_until("labels", dead_lettered=_DEAD_LETTERS, seconds=600)
+        for line in ("dlq list", "dlq show", "dlq replay"):
+            measure(line)
+        service.wait_until("labels", dead_lettered=2 * _DEAD_LETTERS, seconds=600)
+        measure("dlq purge --yes")
+    return figures
+
+
+def _high_water_mark(pid):
+    with Path(f"/proc/{pid}/status").open() as status:
+        return next((int(line.split()[1]) / 1000 for line in status if line.startswith("VmHWM")), 0)
