@@ -1,7 +1,10 @@
 """The ways in which many rows or values travel to PostgreSQL in one statement."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import psycopg
 
 from db.connection import Connection
 
@@ -12,10 +15,21 @@ def array(values: Iterable[str]) -> str:
 
 
 def copy_rows(connection: Connection, table: str, columns: Iterable[str], rows: Sequence[Any]) -> None:
-    if rows:
+    if not rows:
+        return
+    try:
         with connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
+    except psycopg.Error as error:
+        if line := re.search(r"^COPY \w+, \D+(\d+)", error.diag.context or "", re.MULTILINE):
+            vars(error)["row"] = rows[min(int(line[1]), len(rows)) - 1]
+        raise
+
+
+def blamed_row(error: psycopg.Error) -> Sequence[Any]:
+    """The row that `copy_rows` failed at, as far as PostgreSQL said; otherwise empty."""
+    return getattr(error, "row", ())
 
 
 def select_from_json(columns: dict[str, str]) -> str:

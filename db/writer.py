@@ -1,6 +1,5 @@
 """The write path: a batch of messages becomes rows, and the bad ones are singled out."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -12,6 +11,7 @@ import psycopg
 from xxhash import xxh3_128_digest
 
 from db import entities, imports, links, relationships
+from db.bulk import blamed_row
 from db.connection import Connection, Database, one_value
 from db.data_types import DataType
 from db.errors import BadMessage, as_bad_message, as_unavailable, is_refusal
@@ -45,32 +45,36 @@ class Writer:
         self._database = database
         self._data_type = data_type
         self._to_record = record_mapper(data_type)
+        self._mapped: dict[Message, Record] = {}  # kept for the retries after a refusal
 
     def write(self, messages: Sequence[Message], origin: Origin, outcome: Outcome) -> None:
         """Commit every message, or set its `refusal`. After DatabaseUnavailable, call again with the same."""
         pending = [[message for message in messages if not message.committed]]
-        while pending:
-            if part := pending.pop():
-                pending += reversed(self._commit_or_split(part, origin, outcome))
+        try:
+            while pending:
+                if part := pending.pop():
+                    pending += reversed(self._commit_or_split(part, origin, outcome))
+        finally:
+            self._mapped.clear()
 
     def rehearse(self, messages: Sequence[Message]) -> None:
         """Raise DatabaseUnavailable if writing these would. Stores nothing."""
         with self._database.writing(self._data_type) as connection:
             try:
                 with connection.transaction(force_rollback=True):
-                    self._store(connection, _Attempt(messages, cautious=True), Outcome())
+                    self._store(connection, messages, Outcome(), cautious=True)
             except psycopg.Error as error:
                 if not is_refusal(error):
                     raise
+            finally:
+                self._mapped.clear()
 
     def _commit_or_split(self, part: list[Message], origin: Origin, outcome: Outcome) -> list[list[Message]]:
         """Returns what is left to write, in order: nothing, or smaller parts if a value was refused."""
-        attempt = _Attempt(part, cautious=False)
-        error = self._try(attempt, origin, outcome)
+        error = self._try(part, origin, outcome, cautious=False)
         if error and error.sqlstate == "23505":
             # Rows that should not exist do: a race with another instance, or the original's leftovers.
-            attempt = _Attempt(part, cautious=True)
-            error = self._try(attempt, origin, outcome)
+            error = self._try(part, origin, outcome, cautious=True)
         if error is None:
             return []
         suspects = [message for message in part if message.refusal is None]
@@ -79,51 +83,57 @@ class Writer:
         if len(suspects) == 1:
             suspects[0].refusal = as_bad_message(error, overlong_field(suspects[0].body))
             return [part]
-        at = part.index(attempt.culprit(error) or suspects[len(suspects) // 2])
+        # A row starts with the MBIDs that it is about. Guessing from them saves most of the halving.
+        about = blamed_row(error)[:2]
+        guess = next((each for each in reversed(suspects) if each.mbid in about), None)
+        at = part.index(guess or suspects[len(suspects) // 2])
         return [part[:at], part[at : at + 1], part[at + 1 :]]
 
-    def _try(self, attempt: "_Attempt", origin: Origin, outcome: Outcome) -> psycopg.Error | None:
+    def _try(
+        self, messages: Sequence[Message], origin: Origin, outcome: Outcome, *, cautious: bool
+    ) -> psycopg.Error | None:
         refused: psycopg.Error | None = None
         with self._database.writing(self._data_type) as connection:
             try:
-                counts = self._store(connection, attempt, outcome)
+                counts = self._store(connection, messages, outcome, cautious=cautious)
             except psycopg.Error as error:
                 if not is_refusal(error):
                     raise
-                refused = error
+                refused = error.with_traceback(None)  # whose frames would keep the batch in memory
                 raise psycopg.Rollback from None
             started = time.monotonic()
-            imports.note_batch(connection, self._data_type, _sighting(attempt.messages), counts, origin)
+            imports.note_batch(connection, self._data_type, _sighting(messages), counts, origin)
             if counts.dead_lettered:
-                outcome.refused_at = float(
-                    one_value(connection, "SELECT extract(epoch FROM clock_timestamp())")
-                )
+                now = one_value(connection, "SELECT extract(epoch FROM clock_timestamp())")
+                outcome.refused_at = float(now)
         if refused is None:
             _add_time(outcome, "commit", started)
             outcome.counts += counts
-            for message in attempt.messages:
+            for message in messages:
                 message.committed = True
         return refused
 
-    def _store(self, connection: Connection, attempt: "_Attempt", outcome: Outcome) -> Counts:
+    def _store(
+        self, connection: Connection, messages: Sequence[Message], outcome: Outcome, *, cautious: bool
+    ) -> Counts:
+        """`cautious` looks for existing rows even where there should be none."""
         data_type, started = self._data_type, time.monotonic()
-        latest = attempt.latest = self._latest_by_mbid(connection, attempt.messages)
+        latest = self._latest_by_mbid(connection, messages)
         changed = entities.find_changed(connection, data_type, {mbid: latest[mbid].body for mbid in latest})
         started = _add_time(outcome, "lookup", started)
 
         records = [record for mbid in changed if (record := self._map(mbid, latest[mbid]))]
-        known = {record.mbid for record in records if attempt.cautious or changed[record.mbid]}
-        attempt.copied = [record for record in records if record.mbid not in known]
+        known = {record.mbid for record in records if cautious or changed[record.mbid]}
         started = _add_time(outcome, "decode", started)
 
-        entities.insert(connection, data_type, attempt.copied)
+        entities.insert(connection, data_type, [r for r in records if r.mbid not in known])
         inserted, updated = entities.upsert(connection, data_type, [r for r in records if r.mbid in known])
         synchronize_children(connection, data_type, records, known)
         _add_time(outcome, "write", started)
 
-        inserted += len(attempt.copied)
-        refused = sum(message.refusal is not None for message in attempt.messages)
-        unchanged = len(attempt.messages) - inserted - updated - refused
+        inserted += len(records) - len(known)
+        refused = sum(message.refusal is not None for message in messages)
+        unchanged = len(messages) - inserted - updated - refused
         return Counts(inserted, updated, unchanged, refused, sum(record.skipped for record in records))
 
     def _latest_by_mbid(self, connection: Connection, messages: Sequence[Message]) -> dict[str, Message]:
@@ -145,7 +155,8 @@ class Writer:
 
     def _map(self, mbid: str, message: Message) -> Record | None:
         try:
-            return self._to_record(mbid, message.body)
+            record = self._mapped[message] = self._mapped.get(message) or self._to_record(mbid, message.body)
+            return record
         except BadMessage as bad:
             message.refusal = bad.with_traceback(None)
             return None
@@ -156,25 +167,6 @@ def synchronize_children(
 ) -> None:
     links.synchronize(connection, data_type, records, known)
     relationships.synchronize(connection, data_type, records, known)
-
-
-@dataclass
-class _Attempt:
-    messages: Sequence[Message]
-    cautious: bool  # look for existing rows even where there should be none
-    latest: dict[str, Message] = field(default_factory=dict)
-    copied: list[Record] = field(default_factory=list)
-
-    def culprit(self, error: psycopg.Error) -> Message | None:
-        """A good guess from the line that COPY names, which saves most of the halving."""
-        found = re.search(r"^COPY (\w+), \D+(\d+)", error.diag.context or "", re.MULTILINE)
-        if (
-            found
-            and found[1] not in ("external_links", "relationships")
-            and int(found[2]) <= len(self.copied)
-        ):
-            return self.latest[self.copied[int(found[2]) - 1].mbid]
-        return None
 
 
 def _sighting(messages: Sequence[Message]) -> Sighting:

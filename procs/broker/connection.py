@@ -8,9 +8,9 @@ from typing import Any
 
 import pika
 import pika.channel
-from pika.adapters.asyncio_connection import AsyncioConnection
 
 from procs.broker.errors import BrokerUnavailable, as_unavailable
+from procs.broker.shortcut import Receiver, ShortcutConnection
 from procs.broker.valve import Valve
 from procs.settings import Settings, address
 
@@ -62,9 +62,14 @@ class Channel(_Endpoint):
             raise as_unavailable(error, self.where) from None
         return (await self.outcome(answer)).method
 
-    async def subscribe(self, queue: str, prefetch: int, receive: Callable[..., None], **options: Any) -> str:
+    async def subscribe(self, queue: str, prefetch: int, receive: Receiver, **options: Any) -> str:
+        def on_message(_channel: object, method: Any, properties: Any, body: bytes) -> None:
+            receive(method.delivery_tag, method.redelivered, properties.headers, body)
+
         await self.call(self.raw.basic_qos, prefetch_count=prefetch)
-        return str((await self.call(self.raw.basic_consume, queue, receive, **options)).consumer_tag)
+        assert isinstance(self.raw.connection, ShortcutConnection)
+        self.raw.connection.receivers[self.raw.channel_number] = receive
+        return str((await self.call(self.raw.basic_consume, queue, on_message, **options)).consumer_tag)
 
     def acknowledge(self, tag: int, *, multiple: bool = False) -> bool:
         """Whether the ack was sent. Tags die with their channel."""
@@ -84,7 +89,7 @@ class Broker(_Endpoint):
         self.valve = Valve()
         self.opened = asyncio.get_running_loop().create_future()
         self.blocked_by: str | None = None
-        self.raw = AsyncioConnection(
+        self.raw = ShortcutConnection(
             parameters, self.opened.set_result, self._on_close, self._on_close, custom_ioloop=self.valve
         )
         self.raw.add_on_connection_blocked_callback(self._on_blocking)

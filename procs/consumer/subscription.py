@@ -90,12 +90,11 @@ class Subscription:
         self._regulate()
         self.changed.set()
 
-    def _receive(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
+    def _receive(self, tag: int, redelivered: bool, headers: dict[str, Any] | None, body: bytes) -> None:
         if not self.receiving:
             return
         self.last_delivery_at = now = time.monotonic()
-        headers = properties.headers
-        delivery = read_delivery(method.delivery_tag, method.redelivered, headers, body, now)
+        delivery = read_delivery(tag, redelivered, headers, body, now)
         if headers and EXPECTED_HEADER in headers:
             self.expected = whole_number(headers, EXPECTED_HEADER) or None
         if self._window > 1 or self._admit_alone(delivery):

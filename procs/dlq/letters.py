@@ -94,10 +94,10 @@ class Scan:
         if not (await look_at(self._channel, self._queue)).message_count and not self._page:
             self.total = self._received
 
-    def _receive(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
+    def _receive(self, tag: int, _redelivered: bool, headers: dict[str, Any] | None, body: bytes) -> None:
         if self._received < self.total:
             self._received += 1
-            self._page.append(Letter(method.delivery_tag, properties.headers or {}, body))
+            self._page.append(Letter(tag, headers or {}, body))
             self._page_bytes += len(body)
             if len(self._page) >= _PAGE_LETTERS or self._page_bytes >= _PAGE_BYTES:
                 self._broker.valve.shut()

@@ -73,10 +73,9 @@ def only_acknowledge(site, load):
 
 def plain_copy(site, load):
     def copy(path):
-        with site.connect() as connection, path.open("rb") as file:
-            with connection.cursor().copy(file.readline()) as stream:
-                while block := file.read(2**17):
-                    stream.write(block)
+        with site.connect() as db, path.open("rb") as file, db.cursor().copy(file.readline()) as stream:
+            while block := file.read(2**17):
+                stream.write(block)
 
     # Slowest first, so that the two connections finish together.
     files = sorted(

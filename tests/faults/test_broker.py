@@ -116,7 +116,7 @@ def test_odd_headers_cost_no_record(site, monkeypatch):
 
     monkeypatch.setattr(pika.data, "_encode_value", encode_raw_too)
     odd = [
-        *((b"T" + struct.pack(">Q", 1_800_000_000_000),), (b"d" + struct.pack(">d", float("nan")),)),
+        *((b"T" + struct.pack(">Q", 1_800_000_000_000),), (b"d" + struct.pack(">d", 1e308),)),
         *(
             (b"S\0\0\0\2\xff\xfe",),
             b"\xff",
