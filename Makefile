@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: help demo run test quick lint bench lock extended image package cluster fuzz soak
+.PHONY: help demo run test quick lint bench lock secrets image package cluster fuzz soak
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -12,7 +12,7 @@ demo: $(READY) ## Import a sample on throwaway servers and query it
 	@$(BIN)/brainztableinator demo
 
 run: $(READY) ## Serve on private servers; DUMP=folder loads a dump
-	@$(BIN)/brainztableinator local $(if $(DUMP),"$(DUMP)")
+	@$(BIN)/brainztableinator local $(if $(DUMP),"$(patsubst ~/%,$(HOME)/%,$(DUMP))")
 
 test: $(READY) ## All tests, on real servers
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
@@ -31,7 +31,7 @@ bench: $(READY) ## The benchmark; ARGS="--records 2000000 --seed 7"
 image: $(READY) ## Build the image with buildah and import records through it
 	$(BIN)/pytest -m extended tests/extended/test_image.py
 
-package: $(READY) ## Install from a wheel and from git, on each of PYTHONS, and import records
+package: $(READY) ## Install from a wheel and from git, on this Python and on 3.13, and import records
 	$(BIN)/pytest -m extended tests/extended/test_package.py
 
 cluster: $(READY) ## Kill the queue leader of a three-node RabbitMQ in mid-import
@@ -42,6 +42,13 @@ fuzz: $(READY) ## Fuzz the message decoder and the dump reader for MINUTES each 
 
 soak: $(READY) ## Import under random faults for MINUTES (20)
 	$(BIN)/pytest -s -m extended tests/extended/test_soak.py
+
+# The folder keeps others out; the files must be readable by each container's user.
+secrets: ## Generate the passwords that compose.yaml needs
+	@mkdir -p -m 700 secrets
+	@for file in secrets/postgres_password secrets/rabbitmq_password; do \
+		[ -s $$file ] || $(PYTHON) -c 'import secrets; print(secrets.token_hex(16))' >$$file; chmod 644 $$file; \
+	done
 
 PIN = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 lock: $(READY) ## Pin the dependencies again

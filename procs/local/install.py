@@ -26,20 +26,20 @@ def installed_servers(announce: Callable[[str], None]) -> Path:
             if not ready.exists():
                 announce(f"Installing PostgreSQL 18 and RabbitMQ 4 into {cache} (once)")
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_install(prefix, cache / "packages"))
+                asyncio.run(install_packages(_PACKAGES, prefix, cache / "packages"))
                 ready.touch()
     finally:
         os.umask(umask)
     return prefix
 
 
-async def _install(prefix: Path, packages: Path) -> None:
+async def install_packages(specs: list[str], prefix: Path, downloads: Path) -> None:
     try:
         from rattler import VirtualPackage, install, solve
     except ImportError:
         raise Failure("This needs the `local` extra: pip install 'brainztableinator[local]'") from None
     try:
-        records = await solve(["conda-forge"], _PACKAGES, virtual_packages=VirtualPackage.detect())
-        await install(records, prefix, cache_dir=packages, show_progress=False)
+        records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+        await install(records, prefix, cache_dir=downloads, show_progress=False)
     except Exception as error:  # rattler's errors share no base class
         raise Failure(f"Could not install the servers from conda-forge: {error}") from None

@@ -201,6 +201,6 @@ class Site:
         except AssertionError:
             consumers = [service.health().get("consumers") for service in running]
             raise AssertionError(f"{consumers}\n{self.differences()}") from None
-        eventually(
-            lambda: sum(self.look_at(f"{self.queue(k)}.dlq").message_count for k in kinds) == dead_letters, 5
-        )
+        if dead_letters is not None:
+            queues = [f"{self.queue(kind)}.dlq" for kind in kinds]
+            eventually(lambda: sum(self.look_at(queue).message_count for queue in queues) == dead_letters, 5)

@@ -1,0 +1,70 @@
+"""Dump after dump under random faults, for MINUTES."""
+
+import os
+import random
+import signal
+import time
+from itertools import count
+
+import psutil
+import pytest
+
+from tests.support.messages import TYPES
+from tests.support.waiting import eventually
+from tests.support.workload import generate, next_dump
+
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
+
+SPARED = "labels"  # never restarted, so that a leak in a consumer would show
+
+
+def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site, servers):
+    site, rnd = private_site, random.Random(1)
+    service = site.start(HEARTBEAT_TIMEOUT=5, STUCK_CHECK_INTERVAL=1, POSTGRES_BATCH_SIZE=300, CONSUMER_CANCEL_DELAY=2, TOPOLOGY_REFRESH_INTERVAL=1)
+    site.slow_down_writes(0.1)
+
+    def victim():
+        return rnd.choice([kind for kind in TYPES if kind != SPARED])
+
+    def crash_the_database():
+        servers.postgres.stop(patience=0)
+        servers.postgres.start()
+
+    def crash_the_broker():
+        servers.rabbitmq.stop(patience=0)
+        servers.rabbitmq.begin_starting()
+        servers.rabbitmq.finish_starting()
+
+    def lock_a_table():
+        with site.locked("relationships"):
+            site.sql("SELECT pg_sleep(%s)", [rnd.uniform(0, 5)])
+
+    faults = [
+        *(crash_the_database, crash_the_broker, lock_a_table),
+        lambda: service.signal_consumer(victim(), signal.SIGKILL),
+        lambda: service.signal_consumer(victim(), signal.SIGSTOP),
+        lambda: service.supervisorctl("restart", victim()),
+        lambda: site.administer(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{site.name}'"),
+    ]
+    dump, samples, deadline = generate(20_000, seed=1), [], time.monotonic() + float(os.getenv("MINUTES") or 20) * 60
+    for number in count(1):
+        dump = next_dump(dump, 0.1, seed=number)
+        site.publish(SPARED, [b"bad"])
+        site.publish_dump(dict(rnd.sample(list(dump.items()), 4)))
+        for fault in rnd.choices(faults, k=3):
+            fault()
+        site.assert_exact(seconds=120, dead_letters=None)
+        assert {body for kind in TYPES for _, body in site.dead_letters(kind)} == {b"bad"}
+        for kind in TYPES:
+            service.wait_until(kind, complete=True, shortfall=0, state="disconnected")
+        watched = [psutil.Process(pid) for pid in (service.process.pid, service.of(SPARED)["pid"])]
+        sample = [figure for each in watched for figure in (each.memory_info().rss // 10**6, each.num_fds())]
+        samples.append([*sample, len(service.family())])
+        print(number, "parent MB, descriptors; consumer MB, descriptors; processes:", samples[-1], flush=True)
+        if time.monotonic() > deadline:
+            break
+
+    assert service.of(SPARED)["restarts"] == 0
+    quarter = max(len(samples) // 4, 1)
+    for early, late in zip(zip(*samples[quarter : 2 * quarter], strict=True), zip(*samples[-quarter:], strict=True), strict=True):
+        assert min(late) <= max(early) * 1.1
