@@ -30,6 +30,7 @@ _KEY = {
 }
 _COLUMNS = {**_KEY, "ended": "boolean"}
 _KEY_SQL = ", ".join(_KEY)
+_SELECT = f"SELECT {_KEY_SQL}::text, id, ended FROM {RELATIONSHIPS}"
 
 
 class Row(NamedTuple):
@@ -57,9 +58,7 @@ def synchronize(
     contested = [key for key in in_doubt if key[2] in BY_ENTITY and key[3] in BY_ENTITY]
     unlisted = [(*key[:7], stored[key].attributes, False) for key in contested if key not in listed]
     _insert_or_lock(connection, [*shared, *unlisted])
-    if contested:
-        # The other end may have changed these rows before we had them locked.
-        stored |= _read(connection, data_type, {mbid for key in contested for mbid in key[:2]} & set(known))
+    stored |= _read_again(connection, contested)  # the other end may have had the lock before us
 
     verdicts = _judge(connection, data_type, records, listed, in_doubt)
     delete_rows(connection, RELATIONSHIPS, [stored[key].id for key in verdicts if verdicts[key] is None])
@@ -100,11 +99,24 @@ def _read(connection: Connection, data_type: DataType, mbids: Collection[str]) -
     if not mbids:
         return {}
     query = " UNION ALL ".join(
-        f"SELECT {_KEY_SQL}::text, id, ended FROM {RELATIONSHIPS}"
-        f" WHERE {end}_mbid = ANY (%(mbids)s::uuid[]) AND {end}_entity_type = %(entity)s"
+        f"{_SELECT} WHERE {end}_mbid = ANY (%(mbids)s::uuid[]) AND {end}_entity_type = %(entity)s"
         for end in ("source", "target")
     )
-    rows = connection.execute(query, {"mbids": array(mbids), "entity": data_type.entity}).fetchall()
+    return _by_key(connection.execute(query, {"mbids": array(mbids), "entity": data_type.entity}).fetchall())
+
+
+def _read_again(connection: Connection, keys: Sequence[RelationshipKey]) -> dict[RelationshipKey, Row]:
+    if not keys:
+        return {}
+    query = f"""
+        SELECT stored.* FROM unnest(%s::uuid[], %s::uuid[]) AS pair (source, target),
+        LATERAL ({_SELECT} WHERE source_mbid = source AND target_mbid = target OFFSET 0) AS stored
+    """  # the OFFSET keeps this an index lookup whatever the statistics say
+    sources, targets = zip(*{key[:2] for key in keys}, strict=True)
+    return _by_key(connection.execute(query, [array(sources), array(targets)]).fetchall())
+
+
+def _by_key(rows: Sequence[Any]) -> dict[RelationshipKey, Row]:
     # The original could store NULL attributes. No record lists those, so their key matches none.
     canonical = {
         text: "" if text is None else canonical_json(ANYTHING.decode(text))

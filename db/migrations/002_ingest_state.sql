@@ -10,6 +10,8 @@ BEGIN
             'ALTER TABLE musicbrainz.%I ADD IF NOT EXISTS digest bigint, ADD IF NOT EXISTS mapping smallint',
             entity_table
         );
+        -- Whole messages never repeat, so sorting samples of them teaches the planner nothing.
+        EXECUTE format('ALTER TABLE musicbrainz.%I ALTER data SET STATISTICS 0', entity_table);
         BEGIN
             EXECUTE format('ALTER TABLE musicbrainz.%I ALTER data SET COMPRESSION lz4', entity_table);
         EXCEPTION WHEN feature_not_supported THEN
@@ -45,5 +47,6 @@ CREATE TABLE musicbrainz.ingest_sightings (
     carry boolean NOT NULL,
     mbids uuid[] NOT NULL
 );
-ALTER TABLE musicbrainz.ingest_sightings ALTER mbids SET STORAGE EXTERNAL;  -- MBIDs do not compress
+-- MBIDs neither compress nor repeat.
+ALTER TABLE musicbrainz.ingest_sightings ALTER mbids SET STORAGE EXTERNAL, ALTER mbids SET STATISTICS 0;
 CREATE INDEX ON musicbrainz.ingest_sightings (import_id, id);

@@ -1,5 +1,6 @@
 import argparse
 import json
+import pickle
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -31,6 +32,7 @@ def parse_options():
     parser.add_argument("--live", action="store_true", help="publish during each import, not before it")
     parser.add_argument("--original", action="store_true", help="the original's tables and batch settings")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a service setting")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the generated loads for the next run")
     parser.add_argument("--json", type=Path, help="also write each round's figures to this file")
     return parser.parse_args()
 
@@ -42,11 +44,20 @@ def report(rounds):
         print(f"  {case:<30}{text}", flush=True)
 
 
+def loads_in(parent, options):
+    folder = parent / f"{options.shape}-{options.records}-{options.seed}"
+    if not (index := folder / "loads.pickle").exists():
+        folder.mkdir(parents=True)
+        with ProcessPoolExecutor(1) as apart:  # whose gigabytes go back to the system
+            loads = apart.submit(prepare, folder, options.records, options.seed, options.shape).result()
+        index.write_bytes(pickle.dumps(loads))
+    return pickle.loads(index.read_bytes())
+
+
 def main():
     options, results = parse_options(), {}
     with TemporaryDirectory(prefix="bench-") as name:
-        with ProcessPoolExecutor(1) as apart:  # whose gigabytes go back to the system
-            loads = apart.submit(prepare, Path(name), options.records, options.seed, options.shape).result()
+        loads = loads_in(options.keep or Path(name), options)
         with Servers(installed_servers(print), Path(name, "servers")) as servers:
             for suite in options.suites:
                 print(f"{suite}: {loads[0].total:,} records, median of {options.rounds}", flush=True)

@@ -6,7 +6,6 @@ import subprocess
 import tarfile
 import time
 import uuid
-from functools import cache
 
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
@@ -49,12 +48,12 @@ def _timed(function, *arguments, **options):
     return time.monotonic() - started
 
 
-@cache
 def _archives(messages, kinds):
     folder, rnd = messages.with_name("dump"), random.Random(0)
-    folder.mkdir()
-    for kind in kinds:
-        plain = folder / kind[:-1]
+    folder.mkdir(exist_ok=True)
+    for plain, kind in ((folder / kind[:-1], kind) for kind in kinds):
+        if plain.with_suffix(".tar.xz").exists():
+            continue
         with plain.open("wb") as lines, (messages / f"{kind}.jsonl").open("rb") as source:
             for message in map(json.loads, source):
                 media = {"media": [{"tracks": _tracks(rnd)}]} if kind == "releases" else {}

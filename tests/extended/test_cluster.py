@@ -18,7 +18,9 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
         nodes = []
         for name in ("one", "two", "three"):
             (tmp_path / name / "rabbitmq").mkdir(parents=True)
-            node = RabbitMq(programs, tmp_path / name, free_port(), servers.rabbitmq.password, servers.port_mapper)
+            node = RabbitMq(
+                programs, tmp_path / name, free_port(), servers.rabbitmq.password, servers.port_mapper
+            )
             node.erlang_environment["RABBITMQ_NODENAME"] = f"{name}@localhost"
             write_private(node.home / ".erlang.cookie", "the-same-for-all-three")
             stack.callback(node.stop, patience=0)

@@ -26,10 +26,26 @@ from tests.support.workload import generate
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
 
 DUMP = {kind: [m for m in ms if len(m["relations"]) < 6][:12] for kind, ms in generate(500, seed=1).items()}
-TOKENS = [b"\\u0000", b"\\ud800", b"\xff", b"\0", b"\n", b"\r", b"1e999", b"-0", b"[" * 3000, b"\\", b'"', b"null", b"{}"]
+TOKENS = [
+    b"\\u0000",
+    b"\\ud800",
+    b"\xff",
+    b"\0",
+    b"\n",
+    b"\r",
+    b"1e999",
+    b"-0",
+    b"[" * 3000,
+    b"\\",
+    b'"',
+    b"null",
+    b"{}",
+]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["id", "type", "name"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["id", "type", "name"]), inner)
+    ),
     max_leaves=5,
 )
 
@@ -38,7 +54,11 @@ JSON = st.recursive(
 def spliced(draw, data):
     for _ in range(draw(st.integers(0, 2))):
         at = draw(st.integers(0, len(data)))
-        data = data[:at] + draw(st.sampled_from(TOKENS) | st.binary(max_size=3)) + data[at + draw(st.integers(0, 3)) :]
+        data = (
+            data[:at]
+            + draw(st.sampled_from(TOKENS) | st.binary(max_size=3))
+            + data[at + draw(st.integers(0, 3)) :]
+        )
     return data
 
 
@@ -70,7 +90,9 @@ def test_any_message_is_stored_as_verify_expects_or_refused_with_a_reason(site):
 
     def check(data):
         data_type = DATA_TYPES[data.draw(st.sampled_from(TYPES))]
-        originals = st.sampled_from([*DUMP[data_type.name], file_complete(1), extraction_complete("v", labels=1)])
+        originals = st.sampled_from(
+            [*DUMP[data_type.name], file_complete(1), extraction_complete("v", labels=1)]
+        )
         bodies = data.draw(st.lists(originals.flatmap(mutated), min_size=1, max_size=5))
         batch, outcome = [read_delivery(0, False, None, body, 0) for body in bodies], Outcome()
         for delivery in batch:
@@ -90,7 +112,12 @@ def test_any_file_gives_messages_and_bad_lines_or_a_refusal(tmp_path):
         data_type = DATA_TYPES[data.draw(st.sampled_from(TYPES))]
         entities = st.sampled_from([as_entity(data_type.name, each) for each in DUMP[data_type.name]])
         content = b"\n".join(data.draw(st.lists(entities.flatmap(mutated), max_size=4)))
-        packers = [bytes, gzip.compress, lambda d: lzma.compress(d, preset=0), lambda d: archive(data_type.entity, d)]
+        packers = [
+            bytes,
+            gzip.compress,
+            lambda d: lzma.compress(d, preset=0),
+            lambda d: archive(data_type.entity, d),
+        ]
         packed = data.draw(st.sampled_from([*packers, lambda d: lzma.decompress(packers[-1](d))]))(content)
         (tmp_path / "file").write_bytes(data.draw(spliced(packed)))
         try:
@@ -98,6 +125,10 @@ def test_any_file_gives_messages_and_bad_lines_or_a_refusal(tmp_path):
         except BadFile as refusal:
             assert str(refusal).startswith(str(tmp_path))
         else:
-            assert all(len(json.loads(body.decode(errors="replace"))["id"]) == 36 for r in runs for _, body in r.messages)
+            assert all(
+                len(json.loads(body.decode(errors="replace"))["id"]) == 36
+                for r in runs
+                for _, body in r.messages
+            )
 
     for_a_while(check)

@@ -20,7 +20,12 @@ CERTIFICATES = "etc/ssl/certs/ca-certificates.crt"
 @pytest.fixture
 def buildah(tmp_path):
     need(os.geteuid() == 0, "root")
-    command = [program("buildah"), "--storage-driver=vfs", f"--root={tmp_path}/images", f"--runroot={tmp_path}/run"]
+    command = [
+        program("buildah"),
+        "--storage-driver=vfs",
+        f"--root={tmp_path}/images",
+        f"--runroot={tmp_path}/run",
+    ]
 
     def run(*arguments):
         return subprocess.check_output([*command, *arguments], text=True).strip()
@@ -43,7 +48,14 @@ def make_base_image(buildah):
 
 def test_the_image_imports_records_as_any_user_on_a_read_only_root(site, buildah, tmp_path):
     make_base_image(buildah)
-    buildah("build", "--isolation=chroot", "--format=docker", "--build-arg=BASE=localhost/base", "--tag=ours", ROOT)
+    buildah(
+        "build",
+        "--isolation=chroot",
+        "--format=docker",
+        "--build-arg=BASE=localhost/base",
+        "--tag=ours",
+        ROOT,
+    )
     image = json.loads(buildah("inspect", "--type=image", "ours"))["Docker"]["config"]
     container = buildah("from", "--pull=never", "ours")
     root = buildah("mount", container)
@@ -53,13 +65,18 @@ def test_the_image_imports_records_as_any_user_on_a_read_only_root(site, buildah
     scratch.chmod(0o1777)
     (secrets := tmp_path / "secrets").mkdir()
     write_sample(secrets)
-    settings = {name: value for name, value in site.environment.items() if name not in ("PATH", "CONTROL_SOCKET")}
+    settings = {
+        name: value for name, value in site.environment.items() if name not in ("PATH", "CONTROL_SOCKET")
+    }
     for name in [name for name in settings if name.endswith(("USERNAME", "PASSWORD"))]:
         (secrets / name).write_text(settings.pop(name) + "\n")
         settings[f"{name}_FILE"] = f"/run/secrets/{name}"
     inside = [
         *("run", "--isolation=chroot", "--user=4321:4321", f"--volume={scratch}:/tmp"),
-        *(f"--volume={secrets}:/run/secrets:ro", *(f"--env={name}={value}" for name, value in settings.items())),
+        *(
+            f"--volume={secrets}:/run/secrets:ro",
+            *(f"--env={name}={value}" for name, value in settings.items()),
+        ),
         *(container, "--"),
     ]
 
@@ -72,7 +89,9 @@ def test_the_image_imports_records_as_any_user_on_a_read_only_root(site, buildah
         service.wait_until("releases", inserted=10, complete=True)
         assert buildah(*inside, "supervisorctl", "restart", "artists") == "artists: stopped\nartists: started"
         service.wait_for("healthy")
-        assert json.loads(buildah(*inside, "sh", "-c", image["Healthcheck"]["Test"][1]))["status"] == "healthy"
+        assert (
+            json.loads(buildah(*inside, "sh", "-c", image["Healthcheck"]["Test"][1]))["status"] == "healthy"
+        )
         assert buildah(*inside, "python3", "--version") >= "Python 3.13"
         assert site.count("relationships") == 20
     finally:
@@ -86,5 +105,7 @@ def test_the_compose_file_is_valid_and_keeps_its_ports_on_loopback(conda_program
     subprocess.run(["make", "secrets"], cwd=tmp_path, check=True)
     compose = conda_program("docker-compose >=2.24", "docker-compose")
     model = json.loads(subprocess.check_output([compose, "config", "--format=json"], cwd=tmp_path))
-    assert {port["host_ip"] for service in model["services"].values() for port in service["ports"]} == {"127.0.0.1"}
+    assert {port["host_ip"] for service in model["services"].values() for port in service["ports"]} == {
+        "127.0.0.1"
+    }
     assert all((tmp_path / secret["file"]).read_text().strip() for secret in model["secrets"].values())

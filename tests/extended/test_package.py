@@ -11,7 +11,9 @@ pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 @pytest.mark.parametrize("version", ["default", "3.13"])
-def test_an_installed_package_does_the_main_job_outside_the_checkout(site, tmp_path, conda_program, version, origin):
+def test_an_installed_package_does_the_main_job_outside_the_checkout(
+    site, tmp_path, conda_program, version, origin
+):
     python = sys.executable if version == "default" else conda_program(f"python {version}.*", "python3")
     subprocess.run([python, "-m", "venv", venv := tmp_path / "venv"], check=True)
     pip, requirement = [venv / "bin/pip", "--quiet"], f"git+file://{ROOT}"
@@ -22,7 +24,9 @@ def test_an_installed_package_does_the_main_job_outside_the_checkout(site, tmp_p
     subprocess.run([*pip, "install", *pinned, f"brainztableinator[local] @ {requirement}"], check=True)
     command, configuration = venv / "bin/brainztableinator", venv / "share/brainztableinator/supervisor.conf"
 
-    service = site.start(command=[venv / "bin/supervisord", "-n", "-s", "-c", configuration], PATH="/usr/bin:/bin")
+    service = site.start(
+        command=[venv / "bin/supervisord", "-n", "-s", "-c", configuration], PATH="/usr/bin:/bin"
+    )
     try:
         write_sample(site.folder)
         site.command("publish", ".", program=command)

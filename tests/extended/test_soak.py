@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tests.support.messages import TYPES
-from tests.support.waiting import eventually
 from tests.support.workload import generate, next_dump
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
@@ -20,7 +19,13 @@ SPARED = "labels"  # never restarted, so that a leak in a consumer would show
 
 def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site, servers):
     site, rnd = private_site, random.Random(1)
-    service = site.start(HEARTBEAT_TIMEOUT=5, STUCK_CHECK_INTERVAL=1, POSTGRES_BATCH_SIZE=300, CONSUMER_CANCEL_DELAY=2, TOPOLOGY_REFRESH_INTERVAL=1)
+    service = site.start(
+        HEARTBEAT_TIMEOUT=5,
+        STUCK_CHECK_INTERVAL=1,
+        POSTGRES_BATCH_SIZE=300,
+        CONSUMER_CANCEL_DELAY=2,
+        TOPOLOGY_REFRESH_INTERVAL=1,
+    )
     site.slow_down_writes(0.1)
 
     def victim():
@@ -44,9 +49,15 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         lambda: service.signal_consumer(victim(), signal.SIGKILL),
         lambda: service.signal_consumer(victim(), signal.SIGSTOP),
         lambda: service.supervisorctl("restart", victim()),
-        lambda: site.administer(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{site.name}'"),
+        lambda: site.administer(
+            f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{site.name}'"
+        ),
     ]
-    dump, samples, deadline = generate(20_000, seed=1), [], time.monotonic() + float(os.getenv("MINUTES") or 20) * 60
+    dump, samples, deadline = (
+        generate(20_000, seed=1),
+        [],
+        time.monotonic() + float(os.getenv("MINUTES") or 20) * 60,
+    )
     for number in count(1):
         dump = next_dump(dump, 0.1, seed=number)
         site.publish(SPARED, [b"bad"])
@@ -66,5 +77,7 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
 
     assert service.of(SPARED)["restarts"] == 0
     quarter = max(len(samples) // 4, 1)
-    for early, late in zip(zip(*samples[quarter : 2 * quarter], strict=True), zip(*samples[-quarter:], strict=True), strict=True):
+    for early, late in zip(
+        zip(*samples[quarter : 2 * quarter], strict=True), zip(*samples[-quarter:], strict=True), strict=True
+    ):
         assert min(late) <= max(early) * 1.1

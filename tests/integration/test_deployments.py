@@ -40,7 +40,9 @@ def imports_two_dumps(site):
 def make_certificates(openssl, folder):
     def make(name, *options):
         new_key = f"-newkey rsa:2048 -nodes -keyout {name}.key -out {name}.pem -subj /CN={name}".split()
-        subprocess.run([openssl, "req", "-x509", *new_key, *options], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            [openssl, "req", "-x509", *new_key, *options], cwd=folder, check=True, capture_output=True
+        )
 
     for authority in ("ca", "wrong"):
         make(authority, "-addext", "keyUsage=critical,keyCertSign")
@@ -70,7 +72,9 @@ def test_tls_to_both_servers_verifies_their_certificates(programs):
             site.start(**trusting(folder / "ca.pem"))
             site.publish("labels", records(20, padding="x" * 2**20))
             imports_two_dumps(site)
-            ours = "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'brainztableinator'"
+            ours = (
+                "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'brainztableinator'"
+            )
             assert site.value(f"SELECT bool_and(ssl) FROM {ours}")
 
             by_name = {"POSTGRES_HOST": f"localhost:{servers.postgres.port}", "RABBITMQ_HOST": "localhost"}
@@ -89,7 +93,13 @@ def test_through_pgbouncer(private_site, servers, mode, pool):
     site, port, login = private_site, free_port(), private_site.settings
     site.folder.chmod(0o755)
     (site.folder / "users.txt").write_text(f'"{login.postgres_username}" "{login.postgres_password}"')
-    details = {"server_port": servers.postgres.port, "port": port, "folder": site.folder, "mode": mode, "pool": pool}
+    details = {
+        "server_port": servers.postgres.port,
+        "port": port,
+        "folder": site.folder,
+        "mode": mode,
+        "pool": pool,
+    }
     (site.folder / "pgbouncer.ini").write_text(PGBOUNCER.format(**details))
     bouncer = Daemon("PgBouncer", site.folder / "pgbouncer.log", signal.SIGKILL)
     user = {"user": "nobody"} if os.geteuid() == 0 else {}

@@ -58,7 +58,9 @@ def test_list_and_show_explain_and_change_nothing(site, refuse):
 def test_replay_sends_the_newest_to_our_queue_only_and_drops_what_is_superseded(site, refuse):
     refuse(record(1, name="x old"), record(2, name="x overtaken"), record(3, area=1))
     refuse(newest := record(1, name="x new"))
-    site.publish("labels", [record(2, name="newer"), encode(record(4, name="x")), record(4, name="same batch")])
+    site.publish(
+        "labels", [record(2, name="newer"), encode(record(4, name="x")), record(4, name="same batch")]
+    )
     site.assert_exact(dead_letters=5)
     site.sql(ALLOW_X)
     with site.channel() as channel:

@@ -19,7 +19,10 @@ def test_instances_that_share_the_queues_agree_through_two_dumps_and_a_kill(site
         site.assert_exact()
         for service in services:
             for kind in TYPES:
-                assert len(service.wait_until(kind, complete=True, shortfall=0, vanished=0)["imports"]) == imports
+                assert (
+                    len(service.wait_until(kind, complete=True, shortfall=0, vanished=0)["imports"])
+                    == imports
+                )
 
     site.publish_dump(first)
     finishes(imports=1)

@@ -42,7 +42,9 @@ def serving(process):
     lines = iter(process.stderr.readline, "")
     psql = next(line.removeprefix("Connect") for line in lines if line.startswith("Connect")).strip()
     next(line for line in lines if line.startswith("Serving"))
-    return lambda query: subprocess.check_output(f"{psql} -At", shell=True, input=query, text=True).splitlines()
+    return lambda query: subprocess.check_output(
+        f"{psql} -At", shell=True, input=query, text=True
+    ).splitlines()
 
 
 def test_the_real_records_give_the_known_counts_and_a_second_run_changes_no_row(local):
@@ -52,7 +54,9 @@ def test_the_real_records_give_the_known_counts_and_a_second_run_changes_no_row(
         counts = sql("".join(f"SELECT count(*) FROM musicbrainz.{table};" for table in TABLES))
         assert counts == ["123", "218", "755", "214", "663", "577"]
         before, family = sql(versions), psutil.Process(process.pid).children(recursive=True)
-        listeners = [each for member in family for each in member.net_connections() if each.status == "LISTEN"]
+        listeners = [
+            each for member in family for each in member.net_connections() if each.status == "LISTEN"
+        ]
         assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), alive(family)) == (0, [])

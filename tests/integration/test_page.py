@@ -28,8 +28,12 @@ def test_the_status_page_in_a_browser(site):
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(backgrounds) == 2
-        assert not [e for e in page.events if e.get("method") in ("Runtime.exceptionThrown", "Log.entryAdded")]
-        requests = [e["params"]["request"] for e in page.events if e.get("method") == "Network.requestWillBeSent"]
+        assert not [
+            e for e in page.events if e.get("method") in ("Runtime.exceptionThrown", "Log.entryAdded")
+        ]
+        requests = [
+            e["params"]["request"] for e in page.events if e.get("method") == "Network.requestWillBeSent"
+        ]
         assert all(each["url"].startswith(origin) and each["method"] == "GET" for each in requests)
 
         assert page.evaluate("document.querySelector('#lost').hidden")

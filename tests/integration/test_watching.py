@@ -43,7 +43,10 @@ def test_status_shows_the_figures_of_progress_and_the_reason_for_trouble(site):
 
 
 def test_watch_outlives_the_service(site):
-    service, command = site.start(DATA_TYPES="labels"), [BIN / "brainztableinator", "status", "--watch", "--json"]
+    service, command = (
+        site.start(DATA_TYPES="labels"),
+        [BIN / "brainztableinator", "status", "--watch", "--json"],
+    )
     with subprocess.Popen(command, env=site.environment, stdout=subprocess.PIPE) as watch:
         try:
             statuses = (json.loads(line)["status"] for line in watch.stdout)
@@ -57,18 +60,25 @@ def test_watch_outlives_the_service(site):
 def test_metrics_start_at_zero_survive_a_restart_and_satisfy_promtool(site):
     service = site.start(DATA_TYPES="labels")
     at_start = series(service)
-    assert at_start["records_total", "inserted", "labels"] == at_start["restarts_total", "killed", "labels"] == 0
+    assert (
+        at_start["records_total", "inserted", "labels"] == at_start["restarts_total", "killed", "labels"] == 0
+    )
     site.publish("labels", [*records(7), b"bad", file_complete(9)])
     service.wait_until("labels", shortfall=1, dead_lettered=1)
     service.signal_consumer("labels", signal.SIGKILL)
     service.wait_until("labels", restarts=1, state="idle")
 
     now = series(service)
-    assert (now["records_total", "inserted", "labels"], now["records_total", "dead_lettered", "labels"]) == (7, 1)
+    assert (now["records_total", "inserted", "labels"], now["records_total", "dead_lettered", "labels"]) == (
+        7,
+        1,
+    )
     for key in (("restarts_total", "killed"), ("dead_letter_queue_messages",), ("dependency_up", "database")):
         assert now[(*key, "labels")] == 1
     assert now["write_duration_seconds_count", "labels"] and now["phase_seconds_total", "labels", "write"]
-    subprocess.run([program("promtool"), "check", "metrics"], input=service.request("/metrics")[1].encode(), check=True)
+    subprocess.run(
+        [program("promtool"), "check", "metrics"], input=service.request("/metrics")[1].encode(), check=True
+    )
     subprocess.run([program("promtool"), "check", "rules", ROOT / "alerts.yml"], check=True)
     alerted_on = set(re.findall(r"brainztableinator_(\w+)", (ROOT / "alerts.yml").read_text()))
     assert alerted_on <= {name for name, *_ in now}

@@ -21,7 +21,9 @@ class Page:
         self._process, self._ids, self._session, self._unread = process, count(1), {}, b""
         self.events = []
         target = self.call("Target.createTarget", url="about:blank")["targetId"]
-        self._session = {"sessionId": self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]}
+        self._session = {
+            "sessionId": self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
+        }
         for domain in ("Network", "Runtime", "Log"):
             self.call(f"{domain}.enable")
 
@@ -39,7 +41,9 @@ class Page:
         return self.evaluate(f"document.querySelector({selector!r})?.innerText") or ""
 
     def emulate(self, width, scheme):
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
+        self.call(
+            "Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False
+        )
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
 
     def screenshot(self):

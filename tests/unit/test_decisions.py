@@ -45,10 +45,19 @@ def test_a_marker_is_a_batch_of_its_own_in_its_place():
 
 @pytest.mark.parametrize(
     ("change", "expected"),
-    [({}, True), ({"complete": False}, False), ({"in_flight": 1}, False), ({"quiet_for": 9}, False), ({"delay": 0}, False)],
+    [
+        ({}, True),
+        ({"complete": False}, False),
+        ({"in_flight": 1}, False),
+        ({"quiet_for": 9}, False),
+        ({"delay": 0}, False),
+    ],
 )
 def test_when_to_disconnect(change, expected):
-    assert should_disconnect(**{"complete": True, "in_flight": 0, "quiet_for": 10, "delay": 10} | change) is expected
+    assert (
+        should_disconnect(**{"complete": True, "in_flight": 0, "quiet_for": 10, "delay": 10} | change)
+        is expected
+    )
 
 
 def test_restarts_back_off_up_to_a_limit():
@@ -59,8 +68,16 @@ def status(*, rate=1000, work_waits=True, pid=1, wanted=True, refreshed=None, **
     pace = Pace(0)
     for second in range(1, 131):
         pace.add(second, second * rate, work_waits=work_waits)
-    report = {"heartbeat": 130, "state": "working", "subscribed": True, "queued": 90, "queued_at": 130} | report
-    seen = Observation(Report(**report), pace, 130, heartbeat_timeout=60, pid=pid, wanted=wanted, refreshed=refreshed)
+    report = {
+        "heartbeat": 130,
+        "state": "working",
+        "subscribed": True,
+        "queued": 90,
+        "queued_at": 130,
+    } | report
+    seen = Observation(
+        Report(**report), pace, 130, heartbeat_timeout=60, pid=pid, wanted=wanted, refreshed=refreshed
+    )
     return describe(seen)
 
 

@@ -5,7 +5,9 @@ import pytest
 
 from tests.support.site import BIN
 
-COMMANDS = "run,local,demo,publish,status,check,migrate,verify,prune,dlq,dlq list,dlq show,dlq replay,dlq purge"
+COMMANDS = (
+    "run,local,demo,publish,status,check,migrate,verify,prune,dlq,dlq list,dlq show,dlq replay,dlq purge"
+)
 
 
 @pytest.mark.parametrize("command", COMMANDS.split(","))

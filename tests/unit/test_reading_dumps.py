@@ -28,7 +28,9 @@ def read(tmp_path):
         path.write_bytes(content)
         [source], _ = find_sources([tmp_path / "dümp folder"], None)
         runs = list(read_messages(source, **options))
-        return [json.loads(body) for run in runs for _, body in run.messages], [b for r in runs for b in r.bad_lines]
+        return [json.loads(body) for run in runs for _, body in run.messages], [
+            b for r in runs for b in r.bad_lines
+        ]
 
     return read
 
@@ -40,7 +42,9 @@ def spelled_alike(messages):
 @pytest.mark.parametrize("kind", TYPES)
 def test_the_real_dump_translates_to_the_real_messages(read, kind):
     dump = (real_records() / f"dump/{kind[:-1]}.jsonl").read_bytes()
-    expected = [json.loads(line) for line in (real_records() / f"messages/{kind}.jsonl").read_bytes().splitlines()]
+    expected = [
+        json.loads(line) for line in (real_records() / f"messages/{kind}.jsonl").read_bytes().splitlines()
+    ]
     assert read(f"{kind[:-1]}.jsonl", dump) == (expected, [])
 
 
@@ -66,7 +70,15 @@ def test_every_form_of_a_file_gives_the_same_messages(read, name, content):
 
 def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read):
     good = LINES.split(b"\n")[0]
-    lines = [b"{", good, b"", b'{"id": "x", "name": "y"}', good.replace(b'"sort-name":', b'"sort-name":1,"a":'), b"x" * 3 * 2**20, good]
+    lines = [
+        b"{",
+        good,
+        b"",
+        b'{"id": "x", "name": "y"}',
+        good.replace(b'"sort-name":', b'"sort-name":1,"a":'),
+        b"x" * 3 * 2**20,
+        good,
+    ]
     messages, bad = read("artist.jsonl", b"\n".join(lines), longest=2 * 2**20)
     assert len(messages) == 2
     assert bad == [
@@ -115,7 +127,14 @@ def test_the_checksum_is_compared(read, tmp_path):
 @pytest.mark.parametrize(
     ("urls", "expected"),
     [
-        (["https://www.discogs.com/artist/1", "http://discogs.com/label/2-Slug", "https://discogs.com/label/3"], 2),
+        (
+            [
+                "https://www.discogs.com/artist/1",
+                "http://discogs.com/label/2-Slug",
+                "https://discogs.com/label/3",
+            ],
+            2,
+        ),
         (["https://notdiscogs.com/label/1", "https://www.discogs.com/label/4AD"], None),
     ],
 )

@@ -7,21 +7,41 @@ from procs.errors import UsageError
 from procs.settings import Settings, load_settings
 from tests.support.site import ROOT
 
-REQUIRED = {"POSTGRES_HOST": "db", "POSTGRES_USERNAME": "u", "POSTGRES_PASSWORD": "p", "POSTGRES_DATABASE": "d"}
+REQUIRED = {
+    "POSTGRES_HOST": "db",
+    "POSTGRES_USERNAME": "u",
+    "POSTGRES_PASSWORD": "p",
+    "POSTGRES_DATABASE": "d",
+}
 
 
 @pytest.mark.parametrize(
     ("text", "host", "port"),
-    [("db", "db", "6000"), (" db:7 \r", "db", "7"), ("[::1]:7", "::1", "7"), ("::1", "::1", "6000"), ("a:1, b", "a,b", "1,6000")],
+    [
+        ("db", "db", "6000"),
+        (" db:7 \r", "db", "7"),
+        ("[::1]:7", "::1", "7"),
+        ("::1", "::1", "6000"),
+        ("a:1, b", "a,b", "1,6000"),
+    ],
 )
 def test_an_embedded_port_wins(text, host, port):
-    parameters = load_settings(REQUIRED | {"POSTGRES_HOST": text, "POSTGRES_PORT": "6000"}).database_parameters
+    parameters = load_settings(
+        REQUIRED | {"POSTGRES_HOST": text, "POSTGRES_PORT": "6000"}
+    ).database_parameters
     assert (parameters["host"], parameters["port"]) == (host, port)
 
 
 def test_settings_as_people_type_them():
-    typed = {"LOG_LEVEL": " debug", "DATA_TYPES": "Releases, release_groups,", "BATCH_TIMEOUT": ".5 ", "HEALTH_PORT": ""}
-    settings = load_settings(REQUIRED | typed | {"POSTGRES_BATCH_MODE": "true", "POSTGRES_POOL_MIN_SIZE": "x"})
+    typed = {
+        "LOG_LEVEL": " debug",
+        "DATA_TYPES": "Releases, release_groups,",
+        "BATCH_TIMEOUT": ".5 ",
+        "HEALTH_PORT": "",
+    }
+    settings = load_settings(
+        REQUIRED | typed | {"POSTGRES_BATCH_MODE": "true", "POSTGRES_POOL_MIN_SIZE": "x"}
+    )
     assert (settings.log_level, settings.batch_timeout, settings.health_port) == ("DEBUG", 0.5, 8010)
     assert settings.data_types == ("release-groups", "releases")
 
@@ -37,7 +57,11 @@ def test_a_password_file_wins_however_it_was_saved(tmp_path, content):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        *(("POSTGRES_HOST", "postgres://user:secret@db/x"), ("POSTGRES_HOST", "db:70000"), ("BATCH_TIMEOUT", "0")),
+        *(
+            ("POSTGRES_HOST", "postgres://user:secret@db/x"),
+            ("POSTGRES_HOST", "db:70000"),
+            ("BATCH_TIMEOUT", "0"),
+        ),
         *(("STARTUP_DELAY", "nan"), ("STARTUP_DELAY", "-1"), ("POSTGRES_POOL_MAX_SIZE", "3")),
         *(("POSTGRES_BATCH_SIZE", "1.5"), ("RABBITMQ_TLS", "maybe"), ("RABBITMQ_CA_FILE", "/nowhere")),
     ],

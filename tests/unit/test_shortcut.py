@@ -23,7 +23,9 @@ def test_deliveries_arrive_whole_and_in_order_however_the_stream_is_cut(messages
     for tag, (redelivered, headers, body, then_heartbeat) in enumerate(messages, 1):
         frames += [Method(1, Basic.Deliver("tag", tag, redelivered, "exchange", ""))]
         frames += [Header(1, len(body), pika.BasicProperties(content_type="text", headers=headers))]
-        frames += [Body(1, body[at : at + 40]) for at in range(0, len(body), 40)] + [Heartbeat()] * then_heartbeat
+        frames += [Body(1, body[at : at + 40]) for at in range(0, len(body), 40)] + [
+            Heartbeat()
+        ] * then_heartbeat
     stream = b"".join(each.marshal() for each in frames)
 
     async def receive():
