@@ -23,7 +23,7 @@ UNKNOWN = "unknown"
 def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 400
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000  # a pipe gets whole lines
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False, soft_wrap=False)
 
 

@@ -92,13 +92,14 @@ class Consumer:
             for problem in self._report.declared.problems:
                 log.error("🧭 A declaration failed", reason=problem)
             channel = await broker.channel()
-            self._reporter.reached("broker")
+            self._report.connected_to.add("broker")
             async with self._beside(self._watch_backlog(broker)):
                 await self._insist(self._store.get_ready, channel)
                 subscription = Subscription(self._settings, self._topology, broker, channel, self._reporter)
                 try:
                     await subscription.start()
                     self._subscription = subscription
+                    self._reporter.reached("broker")
                     log.info("🎧 Consuming", queue=self._topology.queue)
                     async with self._beside(subscription.dead_letters.run()):
                         await self._consume(subscription, channel)
@@ -167,6 +168,7 @@ class Consumer:
                 # One lost connection, or a short wait for a lock, is no outage.
                 patience = _QUIET_CONTENTION_SECONDS if isinstance(error, Contention) else 0
                 if failures and time.monotonic() - started > patience:
+                    self._reporter.reached("broker")  # as far as we can tell until we subscribe
                     self._reporter.waiting("database", error)
                 if await wait_for_event(
                     self._stopping, retry_delay(min(failures, 2) if patience else failures)

@@ -5,7 +5,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from procs.broker.connection import LARGEST_BODY, connect
@@ -17,6 +17,7 @@ from procs.settings import Settings
 from procs.waiting import retry_delay
 
 _PATIENCE_SECONDS = 600
+_CONFIRM_SECONDS = 120
 _PARCELS_IN_FLIGHT = 4
 
 
@@ -92,11 +93,7 @@ class Outbox:
                 await self._wait_for_room(len(parcel.messages))
                 self._publish(parcel)
         while len(self._unconfirmed) > leave:
-            notice = asyncio.get_running_loop().call_later(5, self._explain_delay)
-            try:
-                await self._publisher.confirmed(self._unconfirmed[0].sent_up_to)
-            finally:
-                notice.cancel()
+            await self._confirmation(self._unconfirmed[0])
             self._unconfirmed.popleft()
 
     def _publish(self, parcel: Parcel) -> None:
@@ -127,6 +124,16 @@ class Outbox:
                 await asyncio.sleep(0.25)
         self._room -= wanted
 
-    def _explain_delay(self) -> None:
-        if self._broker.blocked_by:
-            self._say(f"{self._topology.type_name}: paused, as RabbitMQ is {self._broker.blocked_by}")
+    async def _confirmation(self, parcel: Parcel) -> None:
+        """Waits out an alarm. Any other long silence means that the queue is down."""
+        silence, announced = 0, False
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await self._publisher.confirmed(parcel.sent_up_to)
+            silence = 0 if (alarm := self._broker.blocked_by) else silence + 1
+            if silence > _CONFIRM_SECONDS:
+                raise BrokerUnavailable(f"RabbitMQ confirms nothing for {self._topology.queue}: is it down?")
+            if alarm and not announced:
+                announced = True
+                self._say(f"{self._topology.type_name}: paused, as RabbitMQ is {alarm}")

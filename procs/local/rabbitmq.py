@@ -36,6 +36,7 @@ class RabbitMq(Daemon):
             "default_pass": password,
             "max_message_size": str(128 * 2**20),
             "log.console": "true",
+            "log.console.use_colors": "off",
             "log.file": "false",
         }
         self.erlang_environment = {

@@ -73,7 +73,7 @@ class SupervisorApi:
             raise _fault("SHUTDOWN_STATE")
         if not (method := self._methods.get(name.removeprefix("supervisor."))):
             # Not UNKNOWN_METHOD, for which the client blames the server's configuration.
-            raise _fault("FAILED", _SERVED)
+            raise _fault("NO_FILE" if name.endswith("Log") else "FAILED", _SERVED)
         try:
             signature(method).bind(*arguments)
         except TypeError:

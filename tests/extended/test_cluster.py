@@ -4,8 +4,8 @@ import pytest
 
 from procs.local.daemon import free_port, write_private
 from procs.local.rabbitmq import RabbitMq
+from tests.support import brokers
 from tests.support.messages import TYPES
-from tests.support.needs import rabbitmqctl
 from tests.support.site import Site
 from tests.support.waiting import eventually
 from tests.support.workload import generate
@@ -24,16 +24,17 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
             node.erlang_environment["RABBITMQ_NODENAME"] = f"{name}@localhost"
             write_private(node.home / ".erlang.cookie", "the-same-for-all-three")
             stack.callback(node.stop, patience=0)
-            node.begin_starting()
-            node.finish_starting()
+            brokers.start(node)
             if nodes:
-                rabbitmqctl(node, "join_cluster", "one@localhost")
+                brokers.rabbitmqctl(node, "join_cluster", "one@localhost")
             nodes.append(node)
         hosts = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
         site = stack.enter_context(closing(Site(servers.environment | {"RABBITMQ_HOST": hosts})))
 
         def leaders():
-            rows = rabbitmqctl(nodes[1], "list_queues", "--no-table-headers", "type", "leader").splitlines()
+            rows = brokers.rabbitmqctl(
+                nodes[1], "list_queues", "--no-table-headers", "type", "leader"
+            ).splitlines()
             return {row.split()[1] for row in rows if row.startswith("quorum")}
 
         site.command("migrate")
@@ -43,14 +44,13 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
         assert leaders() == {"one@localhost"}
         service = site.start(POSTGRES_BATCH_SIZE=50)
         assert eventually(service.handled) < 5000
-        nodes[0].stop(patience=0)
+        brokers.crash(nodes[0])
 
         for kind in TYPES:
             service.wait_until(kind, complete=True, shortfall=0, restarts=0, backlog=0, seconds=90)
         assert not site.differences()
         assert service.progress()["totals"]["dead_lettered"] == 0
         # The classic dead-letter queues were on that node, and are away until it returns.
-        nodes[0].begin_starting()
-        nodes[0].finish_starting()
+        brokers.start(nodes[0])
         site.assert_exact()
         service.wait_for("healthy", seconds=60)

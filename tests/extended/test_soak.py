@@ -9,6 +9,7 @@ from itertools import count
 import psutil
 import pytest
 
+from tests.support import brokers
 from tests.support.messages import TYPES
 from tests.support.workload import generate, next_dump
 
@@ -36,9 +37,8 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         servers.postgres.start()
 
     def crash_the_broker():
-        servers.rabbitmq.stop(patience=0)
-        servers.rabbitmq.begin_starting()
-        servers.rabbitmq.finish_starting()
+        brokers.crash(servers.rabbitmq)
+        brokers.start(servers.rabbitmq)
 
     def lock_a_table():
         with site.locked("relationships"):

@@ -5,8 +5,8 @@ from decimal import Decimal
 import pika
 import pytest
 
+from tests.support import brokers
 from tests.support.messages import encode, file_complete, record, records
-from tests.support.needs import rabbitmqctl
 from tests.support.waiting import eventually, throughout
 
 DELETIONS = {
@@ -94,13 +94,13 @@ def test_a_queue_with_other_arguments_is_reported_and_never_deleted(site):
 def test_under_a_memory_alarm_records_are_stored_and_a_dead_letter_waits(site, servers):
     site.declare()
     site.publish("labels", [*records(100), b"bad", *records(900, first=101)])
-    rabbitmqctl(servers.rabbitmq, "set_vm_memory_high_watermark", "0.0000001")
+    brokers.rabbitmqctl(servers.rabbitmq, "set_vm_memory_high_watermark", "0.0000001")
     try:
         service = site.start(healthy=False, DATA_TYPES="labels", POSTGRES_BATCH_SIZE=50)
         service.wait_for_reason("labels", "low on memory")
         service.wait_until("labels", acknowledged=1000, dead_lettered=0, backlog=1)
     finally:
-        rabbitmqctl(servers.rabbitmq, "set_vm_memory_high_watermark", "0.6")
+        brokers.rabbitmqctl(servers.rabbitmq, "set_vm_memory_high_watermark", "0.6")
     site.assert_exact(dead_letters=1)
     service.wait_for("healthy")
 

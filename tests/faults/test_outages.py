@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support import original
+from tests.support import brokers, original
 from tests.support.messages import TYPES, records
-from tests.support.needs import rabbitmqctl
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, throughout
 
@@ -13,11 +12,6 @@ DISCONNECT = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datna
 def resumes(service):
     handled = service.handled()
     eventually(lambda: service.handled() > handled, RESUME_SECONDS)
-
-
-def start_broker(servers):
-    servers.rabbitmq.begin_starting()
-    servers.rabbitmq.finish_starting()
 
 
 @pytest.fixture
@@ -41,13 +35,13 @@ def test_postgresql_killed_in_mid_import(site, servers, importing):
 
 
 def test_rabbitmq_killed_in_mid_import(site, servers, importing):
-    service = importing(batch_seconds=0.08)
-    servers.rabbitmq.stop(patience=0)
+    service = importing(batch_seconds=0.12)
+    brokers.crash(servers.rabbitmq)
     try:
         service.wait_for_reason("releases", "RabbitMQ")
         assert service.of("releases")["backlog"] is None
     finally:
-        start_broker(servers)
+        brokers.start(servers.rabbitmq)
     resumes(service)
     site.assert_exact()
     for kind in TYPES:
@@ -63,7 +57,7 @@ def test_both_servers_absent_at_the_start(site, servers):
         service = site.start(healthy=False)
         service.wait_for_reason("labels", "Connection refused")
     finally:
-        start_broker(servers)
+        brokers.start(servers.rabbitmq)
         try:
             service.wait_for_reason("labels", "PostgreSQL")
         finally:
@@ -142,7 +136,7 @@ def test_a_write_past_the_batch_timeout_is_cancelled_and_retried(site):
 def test_a_database_outage_longer_than_the_brokers_consumer_timeout(site, servers, importing):
     def set_timeout(timeout, tick):
         settings = f"[{{rabbit, [{{consumer_timeout, {timeout}}}, {{channel_tick_interval, {tick}}}]}}]"
-        rabbitmqctl(servers.rabbitmq, "eval", f"application:set_env({settings}).")
+        brokers.rabbitmqctl(servers.rabbitmq, "eval", f"application:set_env({settings}).")
 
     set_timeout(2000, 200)
     try:

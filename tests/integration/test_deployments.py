@@ -12,8 +12,9 @@ import pytest
 
 from procs.local.daemon import Daemon, accepts_connections, free_port
 from procs.local.servers import Servers
+from tests.support import brokers
 from tests.support.messages import records
-from tests.support.needs import program, rabbitmqctl
+from tests.support.needs import program
 from tests.support.site import Site
 from tests.support.workload import generate, next_dump
 
@@ -137,8 +138,8 @@ def test_a_role_without_ddl_rights_is_told_what_it_needs_and_then_works(private_
 
 
 def test_a_virtual_host_on_the_second_of_two_brokers(servers):
-    rabbitmqctl(servers.rabbitmq, "add_vhost", "music")
-    rabbitmqctl(servers.rabbitmq, "set_permissions", "-p", "music", "musicbrainz", ".*", ".*", ".*")
+    brokers.rabbitmqctl(servers.rabbitmq, "add_vhost", "music")
+    brokers.rabbitmqctl(servers.rabbitmq, "set_permissions", "-p", "music", "musicbrainz", ".*", ".*", ".*")
     with closing(Site(servers.environment | {"RABBITMQ_VHOST": "music"})) as site:
         site.start(RABBITMQ_HOST=f"127.0.0.1:{free_port()}, 127.0.0.1")
         site.publish("labels", records(5))

@@ -58,16 +58,15 @@ def test_list_and_show_explain_and_change_nothing(site, refuse):
 def test_replay_sends_the_newest_to_our_queue_only_and_drops_what_is_superseded(site, refuse):
     refuse(record(1, name="x old"), record(2, name="x overtaken"), record(3, area=1))
     refuse(newest := record(1, name="x new"))
-    site.publish(
-        "labels", [record(2, name="newer"), encode(record(4, name="x")), record(4, name="same batch")]
-    )
+    site.publish("labels", [record(2, name="newer"), encode(record(4, area=1)), record(4, name="same batch")])
     site.assert_exact(dead_letters=5)
     site.sql(ALLOW_X)
     with site.channel() as channel:
         neighbour = channel.queue_declare("", exclusive=True).method.queue
         channel.queue_bind(neighbour, site.exchange("labels"))
-        assert dlq(site, "replay", "--reason", "NO_X")["types"]["labels"] == {"replayed": 1, "superseded": 3}
+        assert dlq(site, "replay", "--reason", "NO_X")["types"]["labels"] == {"replayed": 1, "superseded": 2}
         assert channel.basic_get(neighbour)[0] is None
+    assert dlq(site, "replay", "--mbid", mbid(4))["types"]["labels"] == {"replayed": 0, "superseded": 1}
     site.model.receive("labels", [newest])
     site.assert_exact(dead_letters=1)
 

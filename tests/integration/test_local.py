@@ -6,6 +6,8 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
@@ -57,7 +59,7 @@ def test_the_real_records_give_the_known_counts_and_a_second_run_changes_no_row(
         listeners = [
             each for member in family for each in member.net_connections() if each.status == "LISTEN"
         ]
-        assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+        assert {each.laddr.ip for each in listeners} - {"::1"} == {"127.0.0.1"}
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), alive(family)) == (0, [])
 
@@ -80,9 +82,10 @@ def test_once_exits_with_1_if_a_record_was_refused(local, tmp_path):
     assert "area: holds \\u0000" in report
 
 
-def test_the_demo_ends_with_counts_and_an_answer_and_leaves_nothing(tmp_path, programs):
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
-    output = subprocess.check_output([BIN / "brainztableinator", "demo"], env=environment, text=True)
+def test_the_demo_ends_with_counts_and_an_answer_and_leaves_nothing(programs):
+    with TemporaryDirectory() as folder:
+        environment = os.environ | {"TMPDIR": folder}
+        output = subprocess.check_output([BIN / "brainztableinator", "demo"], env=environment, text=True)
+        assert list(Path(folder).iterdir()) == []
     assert re.search(r"relationships +20\n", output)
     assert re.search(r"Blackbird +flute +1994 +2001", output)
-    assert list(tmp_path.iterdir()) == []

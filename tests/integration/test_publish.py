@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from tests.support import brokers
 from tests.support.dumps import archive, lines_of
 from tests.support.messages import TYPES, encode, record, records
 from tests.support.site import BIN
@@ -82,12 +83,11 @@ def test_it_pauses_at_the_backlog_limit_and_goes_on_after_a_broker_restart(priva
         try:
             assert "start the service" in publisher.stderr.readline()
             service = site.start(POSTGRES_BATCH_SIZE=100)
-            site.slow_down_writes(0.05)
+            site.slow_down_writes(0.15)
             assert eventually(lambda: service.of("labels")["progress"]) < 0.5
             eventually(lambda: 5000 < service.of("labels")["imports"][0]["expected"] < 7000)
-            servers.rabbitmq.stop(patience=0)
-            servers.rabbitmq.begin_starting()
-            servers.rabbitmq.finish_starting()
+            brokers.crash(servers.rabbitmq)
+            brokers.start(servers.rabbitmq)
             assert "waiting for the broker" in publisher.communicate(timeout=60)[1]
         finally:
             publisher.kill()

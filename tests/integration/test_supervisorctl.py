@@ -84,10 +84,11 @@ def test_a_restart_in_mid_import_touches_one_type_and_a_stopped_consumer_stays_s
 
 def test_a_command_that_we_do_not_serve_gets_a_clear_fault(site):
     service = site.start(DATA_TYPES="labels")
-    for command in ("reread", "reload", "tail labels", "avail"):
+    for command in ("reread", "reload", "avail"):
         done = service.supervisorctl(*command.split())
         assert done.returncode, command
         assert "brainztableinator serves status, start" in done.stdout + done.stderr, command
+    assert service.supervisorctl("tail", "labels").stdout == "labels: ERROR (no log file)\n"
     assert service.supervisorctl("clear", "labels").stdout == "labels: ERROR (failed)\n"
     assert service.of("labels")["restarts"] == 0
 

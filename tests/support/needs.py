@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,10 +22,3 @@ def program(name):
 def real_records():
     need(SAMPLES.is_dir(), "the real records in ../shared")
     return SAMPLES
-
-
-def rabbitmqctl(broker, *arguments):
-    command = [broker.scripts / "rabbitmqctl", "--quiet", *arguments]
-    return subprocess.run(
-        command, env=broker.erlang_environment, capture_output=True, text=True, check=True
-    ).stdout
