@@ -1,5 +1,6 @@
 """The exchanges, queues and bindings of one data type: the one definition that everything declares."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from procs.broker.connection import Broker, Channel
 
 DELIVERY_LIMIT = 20
+# In a cluster, a classic queue whose node is down keeps silent for a minute. Records must not wait for it.
+_DEAD_LETTER_SECONDS = 3
 
 
 class Declared(Struct):
@@ -69,20 +72,32 @@ class Topology:
 async def declare(broker: "Broker", topology: Topology) -> Declared:
     """Declare whatever can be declared, on channels of its own. Deletes nothing."""
     declared = Declared(time.monotonic(), [], bound=False)
-    channel = await broker.channel()
-    for method, name, options in topology.objects:
+    channel, silent, counts = await broker.channel(), set(), {}
+    # Looking comes last and apart, so that a queue with other arguments is still counted.
+    looks = [
+        ("queue_declare", name, {"passive": True}) for name in (topology.queue, topology.dead_letter_queue)
+    ]
+    for method, name, options in [*topology.objects, *looks]:
+        if name in silent:
+            continue
         try:
-            await channel.call(getattr(channel.raw, method), name, **options)
-            declared.bound |= (method, name) == ("queue_bind", topology.queue)
+            async with asyncio.timeout(_DEAD_LETTER_SECONDS if name == topology.dead_letter_queue else None):
+                answer = await channel.call(getattr(channel.raw, method), name, **options)
         except BrokerRefused as refusal:
             declared.problems.append(_explain(refusal))
-            channel = await broker.channel()
-    try:
-        declared.queued = (await look_at(channel, topology.queue)).message_count
-        declared.dead_letters = (await look_at(channel, topology.dead_letter_queue)).message_count
-    except BrokerRefused as refusal:
-        declared.problems = declared.problems or [_explain(refusal)]
+        except TimeoutError:
+            declared.problems.append(f"RabbitMQ: {name} does not answer (is its node down?)")
+            silent.add(name)
+        else:
+            declared.bound |= (method, name) == ("queue_bind", topology.queue)
+            counts[name] = getattr(answer, "message_count", None)
+            continue
+        channel = await broker.channel()
     await channel.close()
+    declared.queued, declared.dead_letters = (
+        counts.get(topology.queue),
+        counts.get(topology.dead_letter_queue),
+    )
     return declared
 
 

@@ -48,9 +48,11 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
 
         for kind in TYPES:
             service.wait_until(kind, complete=True, shortfall=0, restarts=0, backlog=0, seconds=90)
+        # The classic dead-letter queues were on that node, and are away until it returns.
+        site.publish("labels", [b"bad"])
+        eventually(lambda: service.events("Waiting for the dead-letter queue"))
         assert not site.differences()
         assert service.progress()["totals"]["dead_lettered"] == 0
-        # The classic dead-letter queues were on that node, and are away until it returns.
         brokers.start(nodes[0])
-        site.assert_exact()
+        site.assert_exact(dead_letters=1)
         service.wait_for("healthy", seconds=60)
