@@ -17,7 +17,7 @@ _MEMBERS = """
 
 
 def demo(as_json: Json = False) -> None:
-    """Import a small sample on throwaway servers, and ask it a question.
+    """Import a sample on throwaway servers, and query it.
 
     Example: brainztableinator demo
     """

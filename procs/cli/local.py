@@ -11,7 +11,7 @@ from procs.errors import UsageError
 
 
 def local(
-    paths: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help=PATHS_HELP)] = None,
+    paths: Annotated[list[Path] | None, Argument(metavar="PATH", help=PATHS_HELP)] = None,
     once: Annotated[bool, Option("--once", help="Exit when the PATHs are stored.")] = False,
     data_dir: Annotated[
         Path | None,
@@ -21,7 +21,7 @@ def local(
     limit: Limit = None,
     as_json: Json = False,
 ) -> None:
-    """Run the service on a private PostgreSQL and RabbitMQ, and feed it PATHs.
+    """Run the service on private servers, and feed it PATHs.
 
     With --once, exits with 1 if a record was refused.
 

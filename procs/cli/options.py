@@ -12,7 +12,7 @@ _NAMES = ", ".join(DATA_TYPES)
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would happen.")]
-TypeArgument = Annotated[str | None, Argument(metavar="[TYPE]", help=f"One of {_NAMES}; all if left out.")]
+TypeArgument = Annotated[str | None, Argument(metavar="TYPE", help=f"One of {_NAMES}; all if left out.")]
 TypeOption = Annotated[
     str | None, Option("--type", metavar="TYPE", help=f"One of {_NAMES}, where a file's name does not say.")
 ]

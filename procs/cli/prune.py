@@ -14,7 +14,7 @@ def prune(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Remove the entities that the last complete import no longer contained.
+    """Remove entities that the last complete import lacked.
 
     Exits with 1 if it refuses for some type.
 

@@ -11,7 +11,7 @@ PATHS_HELP = "Dump folders, archives, files of JSON lines, or - for standard inp
 
 
 def publish(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help=PATHS_HELP)],
+    paths: Annotated[list[Path], Argument(metavar="PATH", help=PATHS_HELP)],
     type_name: TypeOption = None,
     limit: Limit = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only check the files.")] = False,
@@ -20,7 +20,7 @@ def publish(
     ] = 500_000,
     as_json: Json = False,
 ) -> None:
-    """Send MusicBrainz JSON dumps, or files of messages, to the exchanges.
+    """Send dump files, or files of messages, to the exchanges.
 
     Exits with 1 if a line or a file had to be left out.
 

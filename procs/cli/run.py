@@ -14,7 +14,7 @@ from procs.settings import load_settings
 def run(
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="In place of LOG_LEVEL.")] = None,
 ) -> None:
-    """Run the service: consume the queues into PostgreSQL until SIGTERM.
+    """Consume the queues into PostgreSQL, until SIGTERM.
 
     Example: POSTGRES_HOST=db POSTGRES_DATABASE=music POSTGRES_USERNAME=ingest
     POSTGRES_PASSWORD_FILE=/run/secrets/db brainztableinator run

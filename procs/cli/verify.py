@@ -19,9 +19,9 @@ def verify(
     repair: Annotated[bool, Option("--repair", help="Mend what differs; safe beside the service.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Compare columns, links and relationships with each record's `data`.
+    """Compare the tables with each record's `data`.
 
-    Exits with 1 if a difference remains.
+    Covers columns, links and relationships. Exits with 1 if a difference remains.
 
     Example: brainztableinator verify --repair
     """
