@@ -3,9 +3,10 @@
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
-import psycopg
+if TYPE_CHECKING:  # reading a dump needs BadMessage, and not psycopg's start-up time
+    import psycopg
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -43,12 +44,12 @@ _ADVICE = {
 }
 
 
-def is_refusal(error: psycopg.Error) -> bool:
+def is_refusal(error: "psycopg.Error") -> bool:
     """Whether PostgreSQL refused a value. Goes by SQLSTATE, because psycopg's classes mix the kinds."""
     return (error.sqlstate or "").startswith(("22", "23", "54"))
 
 
-def as_bad_message(error: psycopg.Error, field: str) -> BadMessage:
+def as_bad_message(error: "psycopg.Error", field: str) -> BadMessage:
     # Sizes and quoted values would make every refusal a group of its own.
     problem = re.sub(r"(?<=size )\d+ |(?<=requires )\d+ |: \".*\"$", "", _message(error), flags=re.DOTALL)
     constraint = error.diag.constraint_name
@@ -57,7 +58,7 @@ def as_bad_message(error: psycopg.Error, field: str) -> BadMessage:
     return BadMessage(f"PostgreSQL refused it: {problem}", error.diag.column_name or field)
 
 
-def as_unavailable(error: psycopg.Error) -> DatabaseUnavailable:
+def as_unavailable(error: "psycopg.Error") -> DatabaseUnavailable:
     message = _message(error)
     advice = _ADVICE.get(error.sqlstate or "")
     if "authentication failed" in message:
@@ -81,5 +82,5 @@ def retrying_contention(transaction: Callable[[*Arguments], T], *arguments: *Arg
                 raise
 
 
-def _message(error: psycopg.Error) -> str:
+def _message(error: "psycopg.Error") -> str:
     return error.diag.message_primary or str(error).partition("\n")[0]

@@ -26,11 +26,15 @@ def publish(
 
     Example: brainztableinator publish ~/Downloads/20270102-001001
     """
-    from procs.cli.publishing import find_and_announce, publish_visibly
-    from procs.dumps.feed import Options
+    from procs.forking import fork_server
 
-    options = Options(load_settings(with_database=False), limit, dry_run, max_backlog)
-    summary = publish_visibly(find_and_announce(paths, named_type(type_name)), options)
+    settings = load_settings(with_database=False)
+    with fork_server("procs.dumps.feed"):  # first, so that its imports run beside ours
+        from procs.cli.publishing import find_and_announce, publish_visibly
+        from procs.dumps.feed import Options
+
+        sources = find_and_announce(paths, named_type(type_name))
+        summary = publish_visibly(sources, Options(settings, limit, dry_run, max_backlog))
     if as_json:
         print_json({"ok": summary.ok, "dry_run": dry_run, **summary.figures()})
     else:

@@ -1,6 +1,7 @@
 """One process's job in a `publish`: one type's files, read and sent, and then its `file_complete`."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ def marker(kind: str, **fields: Any) -> Parcel:
 def feed(job: tuple[list[Source], Options], emit: Emit) -> None:
     """Emits Progress, BadLine, notices as text, and Finished."""
     silence_libraries()
+    sys.setswitchinterval(0.0001)  # or the decompressing thread mostly waits for its turn
+    bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
     feeder = _Feeder(*job, emit)
     if job[1].dry_run:
         for _ in feeder.parcels():

@@ -87,6 +87,8 @@ def _listed_checksum(path: Path) -> str | None:
                 lines = list(filter(None, map(str.strip, sums.read_text(encoding="utf-8-sig").splitlines())))
             except UnicodeDecodeError:
                 raise UsageError(f"{sums} is not UTF-8 text: download it again") from None
+            if not lines:
+                raise UsageError(f"{sums} is empty: download it again, or remove it")
             for line in lines:
                 if not (listed := _SUM.fullmatch(line)) and not line.startswith("#"):
                     raise UsageError(f"{sums} has a line that is not `HASH *FILE`: download it again")

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import lzma
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -13,11 +14,10 @@ from typing import IO, Any
 
 from db.data_types import find_data_type
 from procs.dumps.sources import STDIN, Source
+from procs.dumps.unpacking import BLOCK, decompressed
 from procs.errors import Failure
 
 LONGEST_LINE = 2**30
-_CHUNK = 2**20
-_DECOMPRESSORS: dict[bytes, Any] = {b"\xfd7zXZ\0": lzma.open, b"\x1f\x8b": gzip.open}
 _UNREADABLE = {
     b"BZh": "bzip2, as MusicBrainz's PostgreSQL dumps are: download the JSON dumps",
     b"PK\x03\x04": "a zip archive: unpack it first",
@@ -55,12 +55,13 @@ def read_lines(source: Source, longest: int = LONGEST_LINE) -> Iterator[tuple[li
         with ExitStack() as stack:
             file = open(0, "rb", closefd=False) if source.path == STDIN else source.path.open("rb")  # noqa: SIM115
             tap = Tap(stack.enter_context(file))
-            content = _decompressed(io.BufferedReader(tap, 2**16))
+            content = stack.enter_context(decompressed(io.BufferedReader(tap, 2**16)))
+            _refuse_other_formats(content.peek(8))
             is_archive = content.peek(262)[257:262] == b"ustar"
             for part in _members(content, source) if is_archive else [content]:
                 for lines in _split(part, longest):
                     yield lines, tap.position
-            while content.read(_CHUNK):
+            while content.read(BLOCK):
                 pass  # a compressed file's own checksum is at its very end
     except (EOFError, tarfile.ReadError):
         raise BadFile(f"{source} is truncated or corrupt: download it again") from None
@@ -78,35 +79,26 @@ class _Unreadable(Exception):
     pass
 
 
-def _decompressed(stream: io.BufferedReader) -> io.BufferedReader:
-    for magic, decompressor in _DECOMPRESSORS.items():
-        if stream.peek(len(magic)).startswith(magic):
-            stream = io.BufferedReader(decompressor(stream), _CHUNK)
+def _refuse_other_formats(start: bytes) -> None:
     for magic, explanation in _UNREADABLE.items():
-        if stream.peek(len(magic)).startswith(magic):
+        if start.startswith(magic):
             raise _Unreadable(explanation)
-    return stream
 
 
 def _members(content: IO[bytes], source: Source) -> Iterator[IO[bytes]]:
-    found, others = False, []
-    with tarfile.open(fileobj=content, mode="r|", bufsize=_CHUNK) as archive:
+    wanted = f"mbdump/{source.data_type.entity}"
+    with tarfile.open(fileobj=content, mode="r|", bufsize=BLOCK) as archive:
         for member in archive:
-            folder, _, name = member.name.removeprefix("./").rpartition("/")
-            if folder.lower().endswith("mbdump") and member.isfile() and not name.startswith("."):
-                if find_data_type(name) == source.data_type and (part := archive.extractfile(member)):
-                    found = True
-                    yield part
-                elif not found:
-                    others.append(member.name)
-                    break  # or we would unpack gigabytes only to refuse them
-    if not found:
-        holds = f"of the wrong entity: it holds {others[0]}, not" if others else "an archive without"
-        raise _Unreadable(f"{'an archive ' if others else ''}{holds} mbdump/{source.data_type.entity}")
+            if re.search(r"(^|/)mbdump/\w", member.name, re.IGNORECASE) and member.isfile():
+                if find_data_type(member.name.rpartition("/")[2]) != source.data_type:
+                    raise _Unreadable(f"an archive of the wrong entity: it holds {member.name}, not {wanted}")
+                yield from filter(None, [archive.extractfile(member)])
+                return
+    raise _Unreadable(f"an archive without {wanted}")
 
 
 def _split(stream: IO[bytes], longest: int) -> Iterator[list[bytes | None]]:
-    while chunk := stream.read(min(_CHUNK, longest)):
+    while chunk := stream.read(min(BLOCK, longest)):
         whole = chunk.rfind(b"\n") + 1
         lines: list[bytes | None] = [*chunk[:whole].splitlines()]
         if whole < len(chunk):
@@ -116,6 +108,6 @@ def _split(stream: IO[bytes], longest: int) -> Iterator[list[bytes | None]]:
             else:
                 lines.append(None)
                 while last and not last.endswith(b"\n"):
-                    last = stream.readline(_CHUNK)
+                    last = stream.readline(BLOCK)
             del last
         yield lines

@@ -13,12 +13,14 @@ from tests.benchmarks.dumps import dumps_round
 from tests.benchmarks.extremes import extremes_round
 from tests.benchmarks.imports import import_round
 from tests.benchmarks.load import SHAPES, prepare
+from tests.benchmarks.migrations import migrations_round
 
 SUITES = {
     "imports": import_round,
     "extremes": extremes_round,
     "dumps": dumps_round,
     "commands": commands_round,
+    "migrations": migrations_round,
 }
 
 

@@ -9,7 +9,7 @@ import uuid
 
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
-from tests.benchmarks.meter import settle
+from tests.benchmarks.meter import settle, timed
 from tests.support.dumps import as_entity
 from tests.support.messages import encode
 from tests.support.workload import SYLLABLES
@@ -20,14 +20,14 @@ def dumps_round(servers, loads, options):
     folder = _archives(load.folder, tuple(load.counts))
     with new_site(servers, options) as site:
         for archive in sorted(folder.glob("*.tar.xz")):
-            unpacking = _timed(subprocess.run, ["xz", "-dc", archive], stdout=subprocess.DEVNULL, check=True)
-            reading = _timed(site.command, "publish", "--dry-run", archive)
+            unpacking = timed(subprocess.run, ["xz", "-dc", archive], stdout=subprocess.DEVNULL, check=True)
+            reading = timed(site.command, "publish", "--dry-run", archive)
             figures[f"reading {archive.name}"] = {"× xz -dc": reading / unpacking, "seconds": reading}
         settle(site, servers)
         plain = fill(site, load)
     with new_site(servers, options) as site:
         settle(site, servers)
-        confirmed = _timed(site.command, "publish", "--max-backlog", str(load.total), load.folder)
+        confirmed = timed(site.command, "publish", "--max-backlog", str(load.total), load.folder)
         figures["publishing"] = {"× unconfirmed pika": confirmed / plain, "seconds": confirmed}
     with new_site(servers, options) as site:
         service = site.start()
@@ -40,12 +40,6 @@ def dumps_round(servers, loads, options):
         figures["files to tables"] = {"seconds": seconds, "records a second": load.total / seconds}
         load.check(site)
     return figures
-
-
-def _timed(function, *arguments, **options):
-    started = time.monotonic()
-    function(*arguments, **options)
-    return time.monotonic() - started
 
 
 def _archives(messages, kinds):

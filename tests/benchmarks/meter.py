@@ -23,6 +23,12 @@ def memory(service):
     return sum(process.memory_full_info().pss for process in service.family()) / 1e6
 
 
+def timed(function, *arguments, **options):
+    started = time.monotonic()
+    function(*arguments, **options)
+    return time.monotonic() - started
+
+
 def settle(site, servers):
     """As after some days of quiet: nothing left for vacuum, the checkpointer or the broker to do."""
     site.sql("VACUUM ANALYZE")

@@ -4,8 +4,8 @@ _COMMON = "mbid uuid PRIMARY KEY, name text NOT NULL, data jsonb,"
 _COMMON += " created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now()"
 _SPAN = "begin_date text, end_date text, ended boolean DEFAULT false"
 _CHILD = "id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, created_at timestamptz DEFAULT now()"
-_FIVE = "source_mbid, target_mbid, source_entity_type, target_entity_type, relationship_type"
-_DISCOGS = {"artists": "artist", "labels": "label", "release_groups": "master", "releases": "release"}
+FIVE = "source_mbid, target_mbid, source_entity_type, target_entity_type, relationship_type"
+DISCOGS = {"artists": "artist", "labels": "label", "release_groups": "master", "releases": "release"}
 _OWN = {
     "artists": f"sort_name text, type text, gender text, {_SPAN}, area text, begin_area text, end_area text,"
     " disambiguation text, aliases jsonb, tags jsonb",
@@ -23,20 +23,20 @@ _INDEXES = {
     "links_service": "external_links (service_name)",
 } | {
     f"{table}_discogs_id": f"{table} (discogs_{word}_id) WHERE discogs_{word}_id IS NOT NULL"
-    for table, word in _DISCOGS.items()
+    for table, word in DISCOGS.items()
 }
 
 
 def layout(*, early):
-    eight = f"{_FIVE}, begin_date, end_date, attributes"
+    eight = f"{FIVE}, begin_date, end_date, attributes"
     key = f"CONSTRAINT relationships_natural_key UNIQUE NULLS NOT DISTINCT ({eight})"
     tables = {
         table: f"{_COMMON}, {_OWN[table]}, discogs_{word}_id {'integer' if early else 'bigint'}"
-        for table, word in _DISCOGS.items()
+        for table, word in DISCOGS.items()
     }
     tables["relationships"] = f"""{_CHILD}, source_mbid uuid NOT NULL, target_mbid uuid NOT NULL,
         source_entity_type text NOT NULL, target_entity_type text NOT NULL, relationship_type text NOT NULL,
-        {_SPAN}, attributes jsonb, {f"UNIQUE ({_FIVE})" if early else key}"""
+        {_SPAN}, attributes jsonb, {f"UNIQUE ({FIVE})" if early else key}"""
     tables["external_links"] = f"""{_CHILD}, mbid uuid NOT NULL, entity_type text NOT NULL,
         service_name text NOT NULL, url text NOT NULL, UNIQUE (mbid, entity_type, service_name, url)"""
     return [
@@ -50,6 +50,6 @@ SCHEMA_JOB = [
     *layout(early=False),
     *(
         f"ALTER TABLE musicbrainz.{t} ALTER COLUMN discogs_{word}_id TYPE BIGINT"
-        for t, word in _DISCOGS.items()
+        for t, word in DISCOGS.items()
     ),
 ]

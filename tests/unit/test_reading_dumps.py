@@ -122,6 +122,9 @@ def test_the_checksum_is_compared(read, tmp_path):
     assert read("artist.tar.xz", ARCHIVE)[0]
     with pytest.raises(Failure, match="SHA256SUMS"):
         read("artist.tar.xz", archive("artist", LINES + b"\n"))
+    sums.write_text("")
+    with pytest.raises(Failure, match="SHA256SUMS is empty"):
+        read("artist.tar.xz", ARCHIVE)
 
 
 @pytest.mark.parametrize(
