@@ -90,7 +90,8 @@ class Database:
         with self.connected() as connection, connection.transaction():
             connection.execute(
                 "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY;"
-                " SET LOCAL lock_timeout = '10s'; SET LOCAL jit = off"
+                " SET LOCAL lock_timeout = '10s'; SET LOCAL jit = off;"
+                " SET LOCAL statement_timeout = 0"  # a role's limit would fail a table's count each time
             )
             yield connection
 

@@ -170,9 +170,8 @@ class Consumer:
                 if failures and time.monotonic() - started > patience:
                     self._reporter.reached("broker")  # as far as we can tell until we subscribe
                     self._reporter.waiting("database", error)
-                if await wait_for_event(
-                    self._stopping, retry_delay(min(failures, 2) if patience else failures)
-                ):
+                delay = retry_delay(min(failures, 2) if patience else failures)
+                if await wait_for_event(self._stopping, delay):
                     raise _Stopping from None
                 channel.require_open()
                 failures += 1

@@ -96,9 +96,8 @@ class _Feeder:
             await outbox.settle()
             self.marked_at = time.time()
             fields = {"data_type": name, "total_processed": self.records, "file": self._file_name()}
-            await outbox.send(
-                marker("file_complete", **fields, **({"partial": True} if self._partial else {}))
-            )
+            fields |= {"partial": True} if self._partial else {}
+            await outbox.send(marker("file_complete", **fields))
             await outbox.settle()
 
     def parcels(self) -> Iterator[Parcel]:

@@ -17,15 +17,9 @@ from procs.dumps.translate import translator
 _MOST_BAD_FIRST_LINES = 100
 _KEYS = msgspec.json.Decoder(dict[str, Raw])
 _MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
-_MESSAGE_KEYS = {
-    "sha256",
-    "mbid",
-    "mb_type",
-    "external_links",
-    "sort_name",
-    "life_span",
-    "release_group_mbid",
-}
+_MESSAGE_KEYS = {"sha256", "mbid", "external_links", "life_span", "begin_date", "end_date"} | {
+    field.name for each in DATA_TYPES.values() for field in each.fields if "_" in field.name
+} - {"begin_area", "end_area"}  # as dumps before 2024 spell them too
 # Keys that only one kind of entity has in a dump.
 _TELLTALES = {
     "artist": ("gender", "gender-id", "begin-area", "begin_area"),
@@ -53,6 +47,9 @@ class Run:
 def read_messages(source: Source, longest: int = LONGEST_LINE) -> Iterator[Run]:
     """Raises BadFile. Bad first lines are held back until a good one shows that the format is right."""
     decoder, convert = record_decoder(source.data_type), None
+    # Files of messages are named in the plural.
+    is_plural = source.data_type.name in source.path.name.lower().replace("_", "-")
+    by_name: Callable[[bytes], bytes] = bytes if is_plural else translator(source.data_type)
     run, number, any_good = Run(), 0, False
     for lines, run.position in read_lines(source, longest):
         for line in lines:
@@ -62,13 +59,13 @@ def read_messages(source: Source, longest: int = LONGEST_LINE) -> Iterator[Run]:
                     raise BadMessage(f"longer than the limit of {longest:,} bytes")
                 if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
                     continue
-                convert = convert or _recognize(source, line)
-                body = convert(line) if convert else line
+                shown = convert or _recognize(source, line)
+                body = (shown or by_name)(line)
                 if (head := decode(HEAD, body)).type in (None, "data"):  # we send markers of our own
                     head.valid_mbid()
                     decode(decoder, body)
                     run.messages.append((number, body))
-                    any_good = True
+                    any_good, convert = True, shown
             except BadMessage as bad:
                 run.bad_lines.append((number, bad.reason))
                 if not any_good and len(run.bad_lines) >= _MOST_BAD_FIRST_LINES:
@@ -82,14 +79,14 @@ def read_messages(source: Source, longest: int = LONGEST_LINE) -> Iterator[Run]:
 
 
 def _recognize(source: Source, line: bytes) -> Callable[[bytes], bytes] | None:
-    """How to make messages of this file's lines; None if this one reads the same in both formats."""
+    """How to make messages of this file's lines; None if this one does not show their format."""
     entry, wanted = decode(_KEYS, line), source.data_type
-    kind = bytes(entry.get("type", b"null"))
-    if kind in _MESSAGE_KINDS or not _MESSAGE_KEYS.isdisjoint(entry):
+    is_message = bytes(entry.get("type", b"")) in _MESSAGE_KINDS or b'"target_mbid"' in line
+    if is_message or not _MESSAGE_KEYS.isdisjoint(entry):
         fields = {each.entity: {field.name for field in each.fields} for each in DATA_TYPES.values()}
         shared = {entity: len(names.intersection(entry)) for entity, names in fields.items()}
         convert: Callable[[bytes], bytes] = bytes
-    elif kind != b"null" or "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
+    elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
         shared = {entity: sum(key in entry for key in keys) for entity, keys in _TELLTALES.items()}
         convert = translator(wanted)
     else:

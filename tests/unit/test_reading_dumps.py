@@ -115,6 +115,12 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, name, conten
         read(name, content)
 
 
+@pytest.mark.parametrize("first", [record(1, type="other"), {"id": "none", "sort-name": "x"}])
+def test_a_bad_first_line_does_not_decide_the_format(read, first):
+    messages, bad = read("artists.jsonl", b"\n".join(map(encode, [first, *DUMP["artists"]])))
+    assert (messages, len(bad)) == (DUMP["artists"], 1)
+
+
 def test_the_checksum_is_compared(read, tmp_path):
     assert read("artist.tar.xz", ARCHIVE)[0]
     sums = tmp_path / "dümp folder/SHA256SUMS"

@@ -25,6 +25,12 @@ def test_a_copy_whose_client_fell_silent_is_ended_by_the_next_connection(storage
         eventually(ended_by_connecting, seconds=10, interval=0.3)
 
 
+def test_a_statement_timeout_of_the_role_does_not_end_a_long_count(storage):
+    storage.site.administer(f"ALTER DATABASE {storage.site.name} SET statement_timeout = 200")
+    with storage.site.database().reading() as connection:
+        assert one_value(connection, "SELECT count(*) FROM pg_sleep(0.4)") == 1
+
+
 def test_writes_are_durable_even_where_the_server_says_otherwise(storage):
     storage.site.administer(f"ALTER DATABASE {storage.site.name} SET synchronous_commit = off")
     with storage.site.database().writing(LABELS) as connection:
