@@ -16,7 +16,7 @@ def test_an_installed_package_does_the_main_job_outside_the_checkout(
 ):
     python = sys.executable if version == "default" else conda_program(f"python {version}.*", "python3")
     subprocess.run([python, "-m", "venv", venv := tmp_path / "venv"], check=True)
-    pip, requirement = [venv / "bin/pip", "--quiet"], f"git+file://{ROOT}"
+    pip, requirement = [venv / "bin/pip", "--quiet"], f"git+file://localhost{ROOT}"
     if origin == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
         requirement = next(tmp_path.glob("*.whl")).as_uri()
