@@ -66,7 +66,8 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     with database.reading() as connection:
         finished = _last_complete(connection, data_type)
         if finished is None:
-            return Plan(data_type, "no import has completed yet")
+            has_rows = one_value(connection, f"SELECT EXISTS (SELECT FROM {data_type.table})")
+            return Plan(data_type, "no import has completed yet" if has_rows else None)
         if finished.partial:
             return Plan(
                 data_type,

@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from rich.live import Live
 
@@ -51,11 +51,12 @@ def load(
     return {"ok": summary.ok and not refused, **summary.figures(), "totals": document["totals"]}
 
 
-def serve_until_stopped(stack: Stack) -> NoReturn:
+def serve_until_stopped(stack: Stack) -> None:
     notify("Serving. Ctrl-C stops everything; the data stays.")
-    while True:
+    assert stack.service.process
+    while stack.service.process.poll() != 0:  # as after `supervisorctl shutdown`
         stack.require_running()
-        time.sleep(1)
+        time.sleep(0.5)
 
 
 def _wait_until_stored(stack: Stack, finished: dict[str, Finished]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import pytest
 from procs.local.daemon import free_port
 from tests.support.messages import encode, record
 from tests.support.needs import real_records
-from tests.support.service import alive
+from tests.support.service import alive, supervisorctl
 from tests.support.site import BIN, ROOT
 from tests.support.waiting import eventually
 
@@ -80,6 +80,14 @@ def test_once_exits_with_1_if_a_record_was_refused(local, tmp_path):
         output, report = process.communicate()
     assert (process.returncode, json.loads(output)["totals"]["inserted"]) == (1, 1)
     assert "area: holds \\u0000" in report
+
+
+def test_a_shutdown_by_supervisorctl_is_a_clean_end(local):
+    with local() as process:
+        serving(process)
+        socket = psutil.Process(process.pid).environ()["CONTROL_SOCKET"]
+        supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{socket}", "shutdown")
+        assert process.wait(60) == 0
 
 
 def test_the_demo_ends_with_counts_and_an_answer_and_leaves_nothing(programs):

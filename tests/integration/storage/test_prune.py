@@ -61,6 +61,12 @@ def test_it_refuses_an_import_that_may_have_missed_records_even_when_forced(
     assert storage.site.count("artists") == 100
 
 
+def test_without_a_complete_import_only_a_table_with_rows_is_refused(storage):
+    storage.site.command("prune")
+    storage.write("artists", records(1))
+    assert storage.site.command("prune", status=1).stdout.count("no import has completed") == 1
+
+
 def test_more_than_two_percent_needs_force(storage):
     whole_import(storage, records(100))
     whole_import(storage, records(97))
