@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import signal
 import sys
 from multiprocessing.connection import Connection
@@ -43,4 +44,11 @@ async def _serve(consumer: Consumer, delay: float) -> None:
     loop.add_signal_handler(signal.SIGINT, consumer.stop)
     loop.add_signal_handler(WAKE_SIGNAL, consumer.wake)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _collect_garbage()
     await consumer.run(delay)
+
+
+def _collect_garbage() -> None:
+    """By the clock: a closed connection is a cycle of few objects, which can hold megabytes of messages."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(10, _collect_garbage)
