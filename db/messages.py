@@ -1,8 +1,10 @@
 """The message formats, and decoding that names the field at fault."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -69,8 +71,9 @@ class Link(Struct, gc=False):
 
 def _number(text: str) -> int | float:
     # jsonb holds 1.0 equal to 1, so the attributes that key a relationship must too.
-    number = float(text)
-    return int(number) if number.is_integer() else number
+    if math.isinf(number := float(text)):
+        raise ValueError("out of range")
+    return int(Decimal(text)) if number.is_integer() else number
 
 
 HEAD = msgspec.json.Decoder(Head)

@@ -102,7 +102,8 @@ def test_any_message_is_stored_as_verify_expects_or_refused_with_a_reason(site):
         assert outcome.counts.stored + outcome.counts.dead_lettered == len(batch)
         assert all(each.committed and (not each.refusal or each.refusal.reason.encode()) for each in batch)
         for page in verify.verify_records(database, data_type, repair=False):
-            assert not any(page.differences.values())
+            wrong = [mbid for mbids in page.differences.values() for mbid in mbids]
+            assert not wrong, site.sql(f"SELECT data::text FROM {data_type.table} WHERE mbid = %s", wrong[:1])
 
     for_a_while(check)
 

@@ -86,8 +86,9 @@ def test_two_stints_are_two_rows_and_a_relation_on_both_ends_is_one(storage):
 
 
 def test_attributes_that_jsonb_holds_equal_are_one_relationship(storage):
-    spellings = [[{"a": 1, "b": 1e2}], [{"b": 100, "a": 1.0}]]
+    spellings = [[{"a": 1, "b": 1e300}], [{"b": 10**300, "a": 1.0}]]
     body = encode(record(1, relations=[relation(2, attributes=each) for each in spellings]))
     for message in (body, body.replace(b"Name", b"Edited")):
         assert storage.write("artists", [message]).dead_lettered == 0
         assert storage.site.count("relationships") == 1
+    storage.site.command("verify")

@@ -23,6 +23,7 @@ BAD = {
         record(99, relations=[relation(1, ended="no")])
     ),
     "discogs_artist_id: number out of range": encode(record(99, discogs_artist_id=2**63)),
+    "relations[].attributes[]: number out of range": spliced(b'"relations": [{"attributes": [1e999]}]'),
     "extra.deep[]: holds \\u0000": spliced(rb'"extra": {"deep": ["\u0000"]}'),
     "area: holds a lone surrogate": spliced(rb'"area": "\ud800"'),
     "extra: holds a lone surrogate": spliced(rb'"extra": "\udc00"'),
