@@ -1,5 +1,6 @@
 """Each import's state: what it has seen, whether it is complete, and whether records went missing."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -74,6 +75,10 @@ def recent(connection: Connection, data_type: DataType, limit: int = 5) -> list[
         [data_type.name, limit],
     )
     return [Import(*row) for row in rows]
+
+
+def last_complete(newest_first: Iterable[Import]) -> Import | None:
+    return next((each for each in newest_first if each.completed_at), None)
 
 
 def note_batch(

@@ -30,6 +30,10 @@ class Head(Struct, gc=False):
     id: str | None = None
     mbid: str | None = None
 
+    @property
+    def is_record(self) -> bool:
+        return self.type is None or self.type == "data"
+
     def valid_mbid(self) -> str:
         for candidate in (self.id, self.mbid):
             if candidate and is_mbid(candidate):

@@ -145,7 +145,7 @@ def _chunks(planned: Plan) -> Iterator[list[str]]:
 
 
 def _last_complete(connection: Connection, data_type: DataType) -> Import | None:
-    return next((each for each in imports.recent(connection, data_type, 2) if each.completed_at), None)
+    return imports.last_complete(imports.recent(connection, data_type, 2))
 
 
 def _since(finished: Import, data_type: DataType) -> dict[str, object]:

@@ -10,15 +10,13 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from procs.errors import Failure
+
 Job = TypeVar("Job")
 Emit = Callable[[Any], None]
 
 # A plain fork would hand the child our sockets, signal handlers and locks.
 CONTEXT = multiprocessing.get_context("forkserver")
-
-
-class WorkerDied(Exception):
-    pass
 
 
 @contextmanager
@@ -55,16 +53,14 @@ def die_with_parent() -> None:
         os._exit(1)
 
 
-def side_by_side(
-    work: Callable[[Job, Emit], None], jobs: Iterable[Job], expected: tuple[type[Exception], ...]
-) -> Iterator[Any]:
-    """Run each job in a process and yield what they emit, and any `expected` exception that ends one."""
+def side_by_side(work: Callable[[Job, Emit], None], jobs: Iterable[Job]) -> Iterator[Any]:
+    """Run each job in a process and yield what they emit, and any Failure that ends one."""
     running = {}
     with fork_server(work.__module__), ExitStack() as cleanup:
         for job in jobs:
             events, sink = CONTEXT.Pipe(duplex=False)
             with sink:
-                running[events] = process = CONTEXT.Process(target=_work, args=(work, job, sink, expected))
+                running[events] = process = CONTEXT.Process(target=_work, args=(work, job, sink))
                 process.start()
             for step in (events.close, process.join, process.kill):
                 cleanup.callback(step)
@@ -76,15 +72,13 @@ def side_by_side(
                 except EOFError:
                     (process := running.pop(ready)).join()
                     if process.exitcode:
-                        yield WorkerDied(f"A worker ended with status {process.exitcode}: out of memory?")
+                        yield Failure(f"A worker ended with status {process.exitcode}: out of memory?")
 
 
-def _work(
-    work: Callable[[Job, Emit], None], job: Job, sink: Connection, expected: tuple[type[Exception], ...]
-) -> None:
+def _work(work: Callable[[Job, Emit], None], job: Job, sink: Connection) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
     try:
         work(job, sink.send)
-    except expected as error:
+    except Failure as error:
         sink.send(error)

@@ -8,7 +8,6 @@ from db import verify
 from db.connection import LINKS, RELATIONSHIPS
 from db.data_types import DataType
 from procs.database import open_database
-from procs.errors import Failure
 from procs.forking import Emit, side_by_side
 from procs.settings import Settings
 
@@ -25,7 +24,7 @@ def verify_all(
 ) -> Iterator[Any]:
     """Yields each subject with a Page or with its count of orphans, and the exception of a job that fails."""
     for subjects in (data_types, (LINKS, RELATIONSHIPS) if with_orphans else ()):
-        yield from side_by_side(_verify, [Job(settings, subject, repair) for subject in subjects], (Failure,))
+        yield from side_by_side(_verify, [Job(settings, subject, repair) for subject in subjects])
 
 
 def _verify(job: Job, emit: Emit) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 from rich.live import Live
 
 from procs.cli.output import complain, console, count, notify
-from procs.cli.publishing import publish_visibly
+from procs.cli.publishing import LINE_SECONDS, publish_visibly
 from procs.cli.status import render
 from procs.dumps.feed import Finished, Options
 from procs.dumps.sources import Source
 from procs.errors import Failure
 from procs.local.stack import Stack
 
-_LINE_SECONDS = 10
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -68,7 +67,7 @@ def _wait_until_stored(stack: Stack, finished: dict[str, Finished]) -> dict[str,
                     return document
                 if live.console.is_terminal:
                     live.update(render(document), refresh=True)
-                elif time.monotonic() - last_line >= _LINE_SECONDS:
+                elif time.monotonic() - last_line >= LINE_SECONDS:
                     last_line, totals = time.monotonic(), document["totals"]
                     reasons = {entry["reason"] for entry in document["types"].values()} - {None}
                     notify(

@@ -13,7 +13,7 @@ from procs.dumps.feed import BadLine, Finished, Options, Progress
 from procs.dumps.sources import Source, find_sources
 from procs.logs import silence_libraries
 
-_LINE_SECONDS = 10
+LINE_SECONDS = 10
 
 
 @dataclass
@@ -52,7 +52,7 @@ def publish_visibly(
                     now = time.monotonic()
                     detail = f"{records:,} records, {records / (now - started):,.0f}/s"
                     bars.update(tasks[source], completed=position, detail=detail)
-                    if bars.disable and (done or now - last_line[source] >= _LINE_SECONDS):
+                    if bars.disable and (done or now - last_line[source] >= LINE_SECONDS):
                         last_line[source] = now
                         notify(f"{source}: {detail}, {'read' if done else _outlook(event, now - started)}")
                 case BadLine(source, line, reason):

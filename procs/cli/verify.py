@@ -39,8 +39,8 @@ def verify(
     with progress_bars() as bars:
         tasks = {name: bars.add_task(name, total=size, detail=f"of {size:,}") for name, size in sizes.items()}
         for event in verify_all(settings, data_types, repair=repair, with_orphans=type_name is None):
-            if isinstance(event, Exception):
-                raise Failure(str(event))
+            if isinstance(event, Failure):
+                raise event
             subject, finding = event
             if subject in types:
                 _add(types[subject], finding)

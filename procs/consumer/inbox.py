@@ -32,7 +32,7 @@ def identify(delivery: Delivery) -> None:
     """Find its MBID, or that it is a marker, or why it is neither."""
     try:
         head = decode(HEAD, delivery.body)
-        if head.type is None or head.type == "data":
+        if head.is_record:
             delivery.mbid = head.valid_mbid()
         else:
             delivery.marker = decode(MARKER, delivery.body)

@@ -77,7 +77,7 @@ class Store:
     async def read_imports(self, *, with_chores: bool = False) -> None:
         """Other instances take part in an import too, so its state is read and not remembered."""
         recent: list[Import] = await self._run(self._recent_imports)
-        if with_chores and any(each.needs_count for each in [e for e in recent if e.completed_at][:1]):
+        if with_chores and (finished := imports.last_complete(recent)) and finished.needs_count:
             await self._run(self._close_import, _CHORE_SECONDS)
             recent = await self._run(self._recent_imports)
         self._reporter.tally.imports = recent

@@ -81,7 +81,7 @@ def _claim(newest: Newest, letter: Letter) -> bool:
 def _is_marker(body: bytes) -> bool:
     """Out of its place in the stream, a marker would close the wrong import."""
     with suppress(BadMessage):
-        return decode(HEAD, body).type not in (None, "data") and bool(decode(MARKER, body))
+        return not decode(HEAD, body).is_record and bool(decode(MARKER, body))
     return False
 
 

@@ -9,7 +9,6 @@ from db.data_types import DATA_TYPES
 from procs.dumps.feed import Finished, Options, feed, marker
 from procs.dumps.outbox import Outbox, Parcel
 from procs.dumps.sources import Source
-from procs.errors import Failure
 from procs.forking import side_by_side
 
 
@@ -19,7 +18,7 @@ def publish_sources(sources: Sequence[Source], options: Options) -> Iterator[Any
     by_type = [[s for s in sources if s.data_type == data_type] for data_type in DATA_TYPES.values()]
     jobs = [(group, options) for group in by_type if group]
     counts = {}
-    for event in side_by_side(feed, jobs, (Failure,)):
+    for event in side_by_side(feed, jobs):
         if isinstance(event, Finished):
             counts[event.data_type.name] = event.records
         yield event

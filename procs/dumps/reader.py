@@ -61,7 +61,7 @@ def read_messages(source: Source, longest: int = LONGEST_LINE) -> Iterator[Run]:
                     continue
                 shown = convert or _recognize(source, line)
                 body = (shown or by_name)(line)
-                if (head := decode(HEAD, body)).type in (None, "data"):  # we send markers of our own
+                if (head := decode(HEAD, body)).is_record:  # we send markers of our own
                     head.valid_mbid()
                     decode(decoder, body)
                     run.messages.append((number, body))

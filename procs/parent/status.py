@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from db.imports import Import
+from db.imports import Import, last_complete
 from procs.board import Refusal, Report
 from procs.broker.topology import Declared
 from procs.parent.child import Restart
 from procs.parent.pace import SLOW_RATE, SLOW_SECONDS, STALLED_SECONDS, Pace
 
 HEALTHY_STATES = ("working", "idle", "slow", "disconnected", "stopped")
-STARTING_STATES = ("starting", "migrating")
 _FRESH_SECONDS = 5
 
 
@@ -94,7 +93,7 @@ def describe(seen: Observation) -> Status:
     tally, declared, backlog, rate = seen.report.tally, seen.declared, seen.backlog, seen.pace.rate()
     state, reason = _state(seen)
     problems = declared.problems if declared else []
-    finished = next((each for each in tally.imports if each.completed_at), None)
+    finished = last_complete(tally.imports)
     progress, remaining = _progress(tally.imports, backlog)
     return Status(
         state=state,
@@ -127,7 +126,7 @@ def overall(statuses: list[Status]) -> str:
     unwell = [status for status in statuses if not status.healthy]
     if not unwell:
         return "healthy"
-    starting = all(s.state == "migrating" or (s.state in STARTING_STATES and not s.reason) for s in unwell)
+    starting = all(s.state == "migrating" or (s.state == "starting" and not s.reason) for s in unwell)
     return "starting" if starting else "unhealthy"
 
 
