@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: help demo run test quick lint bench lock secrets image package cluster fuzz soak
+.PHONY: help demo run sync test quick lint bench lock secrets image package cluster fuzz soak
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -14,16 +14,20 @@ demo: $(READY) ## Import a sample on throwaway servers and query it
 run: $(READY) ## Serve on private servers; DUMP=folder loads a dump
 	@$(BIN)/brainztableinator local $(if $(DUMP),"$(patsubst ~/%,$(HOME)/%,$(DUMP))")
 
+sync: $(READY) ## Mirror MusicBrainz on a private PostgreSQL, and keep it current
+	@$(BIN)/brainztableinator local --sync $(ARGS)
+
 test: $(READY) ## All tests, on real servers
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 quick: $(READY) ## The inner loop: unit and storage tests
 	$(BIN)/pytest -q tests/unit tests/integration/storage $(ARGS)
 
-lint: $(READY) ## ruff and mypy
+lint: $(READY) ## ruff, mypy and the import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(READY) ## The benchmark; ARGS="--records 2000000 --seed 7"
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -43,7 +43,7 @@ services:
       start_period: 60s
 
   rabbitmq:
-    image: rabbitmq:4
+    image: rabbitmq:4.2
     hostname: rabbitmq  # its data belongs to this name
     # The image takes no *_FILE variables.
     command:

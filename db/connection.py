@@ -1,24 +1,38 @@
-"""A connection that opens on demand, and the transaction that every write runs in."""
+"""A connection that opens on demand, and the transactions that all our work runs in."""
 
-import threading
-from collections.abc import Iterator, Sequence
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import psycopg
 from psycopg.adapt import Dumper
 from psycopg.types.string import TextLoader
 
-from db.data_types import SCHEMA, DataType
-from db.errors import as_unavailable
+from db.deadline import CANCEL_SECONDS, Deadline
+from db.errors import CANCELLED, DatabaseUnavailable, TimedOut, classify
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
-CONNECT_TIMEOUT = 4
-LINKS = f"{SCHEMA}.external_links"
-RELATIONSHIPS = f"{SCHEMA}.relationships"
-IMPORTS = f"{SCHEMA}.ingest_imports"
-SIGHTINGS = f"{SCHEMA}.ingest_sightings"
+CONNECT_SECONDS = 4
+CHORE_SECONDS = 6 * 3600  # migrating, or reading a whole table, is not a batch
+_CHECK_CLIENT = "SET LOCAL client_connection_check_interval = 1000"
+# Shorter than deadlock_timeout, so that someone else's DDL never loses a deadlock to us.
+_TABLE_LOCK_MS = 400
+_LONGEST_ROW_LOCK_SECONDS = 5
+
+logging.getLogger("psycopg").setLevel(logging.CRITICAL + 1)  # its failures reach us as exceptions
+
+
+@dataclass(frozen=True)
+class Address:
+    """libpq's connection parameters, and what to tell the user to check when they do not work."""
+
+    parameters: dict[str, Any] = field(repr=False)
+    advice: dict[str, str] = field(default_factory=dict)  # by a part of libpq's message
 
 
 class _Utf8Dumper(Dumper):
@@ -28,122 +42,179 @@ class _Utf8Dumper(Dumper):
         return obj
 
 
-def tables_of(data_type: DataType) -> list[str]:
-    return [data_type.table, LINKS, RELATIONSHIPS, IMPORTS, SIGHTINGS]
-
-
 def one_value(connection: Connection, query: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> Any:
     [(value,)] = connection.execute(query, parameters or None).fetchall()
     return value
 
 
 class Database:
-    """Used by one thread at a time, but for `cancelling`."""
+    """Used by one thread at a time, but for `interrupt`. Every failure leaves it as DatabaseUnavailable."""
 
-    def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
-        self._parameters = parameters
+    def __init__(self, address: Callable[[], Address], timeout: float) -> None:
+        self._address = address  # asked at each connection, so that a changed password file is noticed
         self._timeout = timeout
-        self._abandoned_ms = round((timeout + 2) * 1000)
+        self._advice: dict[str, str] = {}
         self._connection: Connection | None = None
+        self._deadline: Deadline | None = None
+        self._statement_timeout = math.inf  # the role's own
+        self._common_settings = ""
+        self._is_interrupted = self._is_in_use = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
+    @property
+    def is_hung(self) -> bool:
+        """Whether its thread is still busy although the connection has been cut under it."""
+        return bool(self._deadline and self._deadline.overdue_by > 3 * CANCEL_SECONDS)
 
     @contextmanager
-    def connected(self) -> Iterator[Connection]:
-        """Any psycopg error that leaves this block is the database's fault, and drops the connection."""
+    def connected(self, seconds: float | None = None) -> Iterator[Connection]:
+        """For statements outside a transaction. The block has that long, or else the usual timeout."""
+        self._is_in_use = True
         try:
-            if not self._connection:
-                self._connection = self._connect()
-                self._end_abandoned_copies(self._connection)
-            yield self._connection
-        except psycopg.Error as error:
-            self.close()
-            raise as_unavailable(error) from error
+            with self._classified():
+                connection = self._connection or self._connect(seconds or self._timeout)
+                self._allow(seconds or self._timeout)
+                yield connection
+        except DatabaseUnavailable as failure:
+            # After a timeout, a late cancellation could still be on its way.
+            if failure.may_have_committed or isinstance(failure, TimedOut):
+                self.close()
+            raise
+        finally:
+            self._is_in_use = False
+            if self._deadline:
+                self._deadline.clear()
 
     @contextmanager
-    def writing(self, data_type: DataType, *, alone: bool = False) -> Iterator[Connection]:
-        """A durable transaction on one type's tables; `alone` keeps that type's other writers out."""
-        with self.connected() as connection, connection.transaction():
-            # SET LOCAL is all that PgBouncer's transaction mode allows.
+    def writing(self, tables: Iterable[object] = (), *, is_chore: bool = False) -> Iterator[Connection]:
+        """A durable transaction that locks these tables for writing. A chore may take hours."""
+        seconds = CHORE_SECONDS if is_chore else self._timeout
+        with self.connected(seconds) as connection, connection.transaction():
+            names = ", ".join(map(str, tables))
+            # A wait for a lock must end as one, and not as a timeout that a record could be blamed for.
+            shortest_limit = min(self._timeout, self._statement_timeout)
+            row_lock_ms = math.ceil(min(shortest_limit / 2, _LONGEST_ROW_LOCK_SECONDS) * 1000)
             statements = [
-                # The server must free the locks of a client that froze or vanished.
-                f"SET LOCAL idle_in_transaction_session_timeout = {self._abandoned_ms}",
-                f"SET LOCAL transaction_timeout = {self._abandoned_ms}"
-                if connection.info.server_version >= 170000
-                else "",
-                "SET LOCAL client_connection_check_interval = 1000",
+                self._common_settings,
+                "SET LOCAL statement_timeout = 0" if is_chore else "",
                 "SELECT set_config('synchronous_commit', 'on', true)"
                 " WHERE current_setting('synchronous_commit') = 'off'",
+                "SET LOCAL brainztableinator.is_writing = on",  # for the trigger that notices other writers
                 # Statistics lag far behind a table that an import is filling.
-                "SET LOCAL enable_seqscan = off; SET LOCAL jit = off",
-                # Lock all tables first and give up before deadlock_timeout, so that
-                # someone else's DDL is never the one that loses a deadlock to us.
-                "SET LOCAL lock_timeout = 400",
-                f"LOCK {data_type.table} IN SHARE ROW EXCLUSIVE MODE" if alone else "",
-                f"LOCK {', '.join(tables_of(data_type))} IN ROW EXCLUSIVE MODE",
-                "SET LOCAL lock_timeout = 0",
+                "" if is_chore else "SET LOCAL enable_seqscan = off",
+                f"SET LOCAL lock_timeout = {min(_TABLE_LOCK_MS, row_lock_ms)}",
+                f"LOCK {names} IN ROW EXCLUSIVE MODE" if names else "",
+                f"SET LOCAL lock_timeout = {row_lock_ms}",
             ]
             connection.execute("; ".join(statements))
             yield connection
 
     @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        """One snapshot that stays consistent beside a running service."""
-        with self.connected() as connection, connection.transaction():
-            connection.execute(
-                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY;"
-                " SET LOCAL lock_timeout = '10s'; SET LOCAL jit = off;"
-                " SET LOCAL statement_timeout = 0"  # a role's limit would fail a table's count each time
-            )
-            yield connection
+    def savepoint(self, *, keep: bool = True) -> Iterator[None]:
+        """A part of the open transaction that may fail by itself, and has the whole timeout to itself."""
+        assert self._connection
+        self._allow(self._timeout)
+        try:
+            with self._classified(), self._connection.transaction(force_rollback=not keep):
+                yield
+        finally:
+            self._allow(self._timeout)
 
     @contextmanager
-    def cancelling(self) -> Iterator[None]:
-        """Cancel each statement for the length of the block: one cancel can fall between two of them."""
-        done = threading.Event()
+    def reading(self, seconds: float = CHORE_SECONDS) -> Iterator[Connection]:
+        """One snapshot that stays consistent beside a running service."""
+        with self.connected(seconds) as connection, connection.transaction():
+            statements = [
+                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+                self._common_settings,
+                "SET LOCAL lock_timeout = '10s'",
+                "SET LOCAL statement_timeout = 0",  # a role's limit would fail a table's count each time
+            ]
+            connection.execute("; ".join(statements))
+            yield connection
 
-        def cancel() -> None:
-            while not done.is_set() and (connection := self._connection):
-                with suppress(psycopg.Error):
-                    connection.cancel_safe(timeout=2)
-                done.wait(0.2)
+    def interrupt(self) -> None:
+        """Cancel what is running, and all that follows."""
+        self._is_interrupted = True
+        if deadline := self._deadline:
+            deadline.set(0)
 
-        threading.Thread(target=cancel, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+    def abandon(self) -> None:
+        """Close it from any thread. If it is in use, its work is cancelled, and it is closed by that."""
+        self.interrupt()
+        if not self._is_in_use:
+            self.close()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        if connection:
+        deadline, self._deadline = self._deadline, None
+        if connection and deadline:
+            deadline.end()
             connection.close()
 
-    def _end_abandoned_copies(self, connection: Connection) -> None:
-        """No timeout fires while the server waits for COPY data, so one of ours could hold locks for good."""
-        with suppress(psycopg.errors.InsufficientPrivilege):
-            connection.execute(
-                f"""
-                SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                WHERE datname = current_database() AND usename = session_user
-                    AND application_name = current_setting('application_name')
-                    AND state = 'active' AND wait_event = 'ClientRead' AND query LIKE 'COPY {SCHEMA}.%'
-                    AND xact_start < now() - interval '{self._abandoned_ms} ms'
-                """
-            )
+    def _allow(self, seconds: float) -> None:
+        assert self._deadline
+        self._deadline.set(0 if self._is_interrupted else seconds)
 
-    def _connect(self) -> Connection:
-        connection = psycopg.connect(
-            **self._parameters,
-            autocommit=True,
-            prepare_threshold=None,  # older PgBouncers lose prepared statements
-            fallback_application_name="brainztableinator",
-            client_encoding="UTF8",
-            connect_timeout=CONNECT_TIMEOUT,
-            target_session_attrs="read-write",
-            keepalives_idle=10,
-            keepalives_interval=5,
-            keepalives_count=3,
-            tcp_user_timeout=round(max(self._timeout, 30) * 1000),
-        )
+    @contextmanager
+    def _classified(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        except psycopg.Error as error:
+            failure = classify(error, self._advice)
+            is_past_deadline = self._deadline and self._deadline.has_passed
+            if self._is_interrupted:
+                failure = DatabaseUnavailable("PostgreSQL: the work was cancelled, because we are stopping")
+            elif error.sqlstate == CANCELLED and is_past_deadline:
+                failure = TimedOut("BATCH_TIMEOUT", self._timeout)
+            elif error.sqlstate == CANCELLED and time.monotonic() - started >= self._statement_timeout:
+                failure = TimedOut("the role's statement_timeout", self._statement_timeout)
+            elif is_past_deadline:
+                failure = DatabaseUnavailable("PostgreSQL: it does not answer, not even to a cancellation")
+            raise failure from None
+
+    def _connect(self, seconds: float) -> Connection:
+        address = self._address()
+        self._advice = address.advice
+        defaults = {
+            "fallback_application_name": "brainztableinator",
+            "connect_timeout": CONNECT_SECONDS,
+            "target_session_attrs": "read-write",
+            "keepalives_idle": 10,
+            "keepalives_interval": 5,
+            "keepalives_count": 3,
+            "tcp_user_timeout": round(max(self._timeout, 30) * 1000),
+        }
+        parameters: dict[str, Any] = defaults | address.parameters | {"client_encoding": "UTF8"}
+        # Older PgBouncers lose prepared statements.
+        connection = psycopg.connect(**parameters, autocommit=True, prepare_threshold=None)
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         connection.adapters.register_dumper(bytes, _Utf8Dumper)
         connection.adapters.register_loader("uuid", TextLoader)
+        self._connection, self._deadline = connection, Deadline(connection)
+        self._allow(seconds)
+        self._learn_about_server(connection)
         return connection
+
+    def _learn_about_server(self, connection: Connection) -> None:
+        query = "SELECT extract(epoch FROM current_setting('statement_timeout')::interval)::float8"
+        self._statement_timeout = one_value(connection, query) or math.inf
+        # A role or a database can have any default, and SET LOCAL is all that PgBouncer allows.
+        settings = [
+            "SET LOCAL jit = off",
+            "SET LOCAL standard_conforming_strings = on",
+            "SET LOCAL enable_indexscan = on",
+            "SET LOCAL enable_nestloop = on",
+            # The server must free the locks of a client that froze or vanished.
+            f"SET LOCAL idle_in_transaction_session_timeout = {round((max(self._timeout, 30) + 2) * 1000)}",
+        ]
+        if connection.info.server_version >= 170000:
+            settings.append("SET LOCAL transaction_timeout = 0")
+        with suppress(psycopg.errors.InvalidParameterValue), connection.transaction():
+            connection.execute(_CHECK_CLIENT)  # a server on Windows cannot
+            settings.append(_CHECK_CLIENT)
+        self._common_settings = "; ".join(settings)

@@ -1,86 +1,114 @@
-"""The one place that decides whose fault a failure is. Each class is named for what the caller must do."""
+"""PostgreSQL's failures, each in a class that is named for what the caller must do."""
 
 import re
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-if TYPE_CHECKING:  # reading a dump needs BadMessage, and not psycopg's start-up time
+if TYPE_CHECKING:  # commands that only catch these need not wait for psycopg to load
     import psycopg
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
-
-class BadMessage(Exception):
-    """Set this message aside. `reason` is the same for all messages with the same fault."""
-
-    def __init__(self, problem: str, field: str = "") -> None:
-        self.field = field
-        without_positions = re.sub(r"\[\d+\]", "[]", field)
-        self.reason = f"{without_positions}: {problem}" if field else problem
-        super().__init__(self.reason)
 
 
 class DatabaseUnavailable(Exception):
-    """Hold the batch and try again: no message is at fault."""
+    """Hold the batch and try again: no record is known to be at fault."""
+
+    may_have_committed = True  # the connection is gone, and with it the answer
 
 
 class Contention(DatabaseUnavailable):
     """Try again at once: another transaction was in the way."""
+
+    may_have_committed = False
+
+
+class TooManyConnections(DatabaseUnavailable):
+    """The server is up, but has no connection to spare."""
+
+
+class Replaced(Exception):
+    """Stop writing this type: another writer has taken it over."""
 
 
 class IncompatibleDatabase(Exception):
     """Give up: waiting cannot help."""
 
 
-_CONTENTION = {"40001", "40P01", "55P03"}
+class Signature(NamedTuple):
+    """What two failures with one cause have in common."""
+
+    sqlstate: str | None
+    constraint: str | None = None
+    column: str | None = None
+    trigger_line: str | None = None
+
+
+class WriteFailed(DatabaseUnavailable):
+    """Find out whose fault it is: a record can cause this, but so can the database."""
+
+    may_have_committed = False
+
+    def __init__(self, problem: str, advice: str, signature: Signature, row: Sequence[Any] = ()) -> None:
+        super().__init__(f"PostgreSQL: {problem} ({advice})")
+        self.problem = problem
+        self.signature = signature
+        self.row = row  # the one that a COPY stopped at, if PostgreSQL said
+
+
+class TimedOut(WriteFailed):
+    """Write less at a time."""
+
+    def __init__(self, limit_name: str, seconds: float) -> None:
+        problem = f"a write took longer than {limit_name}, {seconds:g} s"
+        super().__init__(problem, "it is tried again in smaller parts", Signature(CANCELLED))
+        self.seconds = seconds
+
+
+CANCELLED = "57014"
+DUPLICATE_KEY = "23505"
+_CONTENTION = ("40001", "40P01", "55P03")
+# Connections, transaction state, logins, resources, the catalog, the operator, and corruption.
+_NEVER_A_RECORD = ("08", "25", "28", "3D", "3F", "42", "53", "55", "57", "58", "F0", "XX001", "XX002")
 _ADVICE = {
     "25006": "the database is read-only",
     "42501": "the role needs USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE on its tables",
     "42P01": "a table is missing: restore it",
     "55P03": "another session holds a lock on our tables",
-    "57014": "the write took longer than BATCH_TIMEOUT, or someone cancelled it",
+    CANCELLED: "someone cancelled it",
 }
+_FAILS_FOR_ALL = "good records fail in this way too, so nothing is set aside: mend the database"
+_NO_CONNECTION_LEFT = re.compile("too many (connections|clients)|connection slots are reserved")
+_SIZES_AND_VALUES = re.compile(r"(?<=size )\d+ |(?<=requires )\d+ |: \".*\"$", re.DOTALL)
 
 
-def is_refusal(error: "psycopg.Error") -> bool:
-    """Whether PostgreSQL refused a value. Goes by SQLSTATE, because psycopg's classes mix the kinds."""
-    return (error.sqlstate or "").startswith(("22", "23", "54"))
+def classify(error: "psycopg.Error", connection_advice: dict[str, str]) -> DatabaseUnavailable:
+    """`connection_advice` says what to check when a failure to connect holds one of its keys."""
+    from psycopg import DataError
+
+    message = error.diag.message_primary or str(error).partition("\n")[0]
+    sqlstate = error.sqlstate or ""
+    if sqlstate in _CONTENTION:
+        return Contention(_with_advice(message, _ADVICE.get(sqlstate)))
+    # psycopg itself refuses some values, such as text with a NUL, and gives them no SQLSTATE.
+    if isinstance(error, DataError) or (sqlstate and not sqlstate.startswith(_NEVER_A_RECORD)):
+        return _write_failure(error, message)
+    if _NO_CONNECTION_LEFT.search(message):
+        return TooManyConnections(_with_advice(message, "raise the limit, or close other connections"))
+    if sqlstate:
+        return DatabaseUnavailable(_with_advice(message, _ADVICE.get(sqlstate)))
+    advice = next((advice for sign, advice in connection_advice.items() if sign in message), None)
+    return DatabaseUnavailable(_with_advice(message, advice))
 
 
-def as_bad_message(error: "psycopg.Error", field: str) -> BadMessage:
-    # Sizes and quoted values would make every refusal a group of its own.
-    problem = re.sub(r"(?<=size )\d+ |(?<=requires )\d+ |: \".*\"$", "", _message(error), flags=re.DOTALL)
-    constraint = error.diag.constraint_name
-    if constraint and constraint not in problem:
-        problem += f" ({constraint})"
-    return BadMessage(f"PostgreSQL refused it: {problem}", error.diag.column_name or field)
+def _write_failure(error: "psycopg.Error", message: str) -> WriteFailed:
+    diagnosis = error.diag
+    trigger_line = re.search(r"^.*\bPL/.*$", diagnosis.context or "", re.MULTILINE)
+    signature = Signature(
+        error.sqlstate, diagnosis.constraint_name, diagnosis.column_name, trigger_line and trigger_line[0]
+    )
+    problem = _SIZES_AND_VALUES.sub("", message)[:500]  # or every refusal would be a group of its own
+    if signature.constraint and signature.constraint not in problem:
+        problem += f" ({signature.constraint})"
+    return WriteFailed(problem, _FAILS_FOR_ALL, signature, getattr(error, "row", ()))
 
 
-def as_unavailable(error: "psycopg.Error") -> DatabaseUnavailable:
-    message = _message(error)
-    advice = _ADVICE.get(error.sqlstate or "")
-    if "authentication failed" in message:
-        advice = "check POSTGRES_USERNAME and POSTGRES_PASSWORD"
-    elif "certificate" in message:
-        advice = "check POSTGRES_HOST and POSTGRES_CA_FILE"
-    elif advice is None and message.startswith(("connection", "failed to resolve")):
-        advice = "check that the server is up, and POSTGRES_HOST and POSTGRES_DATABASE"
-    kind = Contention if error.sqlstate in _CONTENTION else DatabaseUnavailable
-    return kind(f"PostgreSQL: {message}" + (f" ({advice})" if advice else ""))
-
-
-def retrying_contention(transaction: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """For commands that work beside a running service. Gives up after half a minute."""
-    deadline = time.monotonic() + 30
-    while True:
-        try:
-            return transaction(*arguments)
-        except Contention:
-            if time.monotonic() > deadline:
-                raise
-
-
-def _message(error: "psycopg.Error") -> str:
-    return error.diag.message_primary or str(error).partition("\n")[0]
+def _with_advice(message: str, advice: str | None) -> str:
+    return f"PostgreSQL: {message}" + (f" ({advice})" if advice else "")

@@ -1,63 +1,103 @@
-"""Migrations, and whether a database is fit to be written."""
+"""Migrations, and whether a database is fit to be written.
 
+The core and the catalogue are migrated apart, so that the service never depends on the catalogue's tables.
+"""
+
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 import psycopg
 from psycopg.types.json import Jsonb
 
-from db.connection import Connection, Database, one_value, tables_of
-from db.data_types import DATA_TYPES, SCHEMA, DataType
+from db.connection import Connection, Database, one_value
 from db.errors import DatabaseUnavailable, IncompatibleDatabase
+from db.model.data_types import QUEUE_TYPES, DataType
+from db.model.tables import BOOKKEEPING, LINKS, RELATIONSHIPS, SCHEMA
+from db.retrying import retrying_contention
 
 OLDEST_SERVER = 15  # the first with UNIQUE NULLS NOT DISTINCT
-MIGRATIONS = sorted(
-    (path for path in (files("db") / "migrations").iterdir() if path.name.endswith(".sql")),
-    key=lambda path: path.name,
-)
-LATEST_VERSION = len(MIGRATIONS)
 _WRITING = ["SELECT", "INSERT", "UPDATE", "DELETE"]
-_APPLIED = f"{SCHEMA}.ingest_migrations"
+_CREATED = re.compile(rf"^CREATE (?:TABLE|VIEW) {SCHEMA}\.(\w+)", re.MULTILINE)
 
 
-def current_version(connection: Connection) -> int:
+class NameTaken(IncompatibleDatabase):
+    """The schema has someone else's table under a name that the catalogue needs."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A sequence of migrations, and the table that lists those applied."""
+
+    folder: Traversable
+    applied_table: str
+
+    @cached_property
+    def migrations(self) -> list[Traversable]:
+        found = [path for path in self.folder.iterdir() if path.name.endswith(".sql")]
+        return sorted(found, key=lambda path: path.name)
+
+    @property
+    def latest_version(self) -> int:
+        return len(self.migrations)
+
+
+CORE = Part(files("db") / "migrations", "ingest_migrations")
+CATALOGUE = Part(files("db") / "migrations" / "catalogue", "ingest_catalogue_migrations")
+
+
+def current_version(connection: Connection, part: Part = CORE) -> int:
     """Takes no lock on the data tables. Raises if this program must not use the database."""
     if connection.info.server_version < OLDEST_SERVER * 10000:
         raise IncompatibleDatabase(f"PostgreSQL {OLDEST_SERVER} or later is needed: upgrade the server.")
     if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
         raise IncompatibleDatabase(f"The database's encoding is {encoding}: use one with ENCODING 'UTF8'.")
-    # Not to_regclass, whose cache can miss a table that was made while we waited for the lock.
-    if not one_value(
-        connection, "SELECT count(*) FROM pg_tables WHERE schemaname || '.' || tablename = %s", [_APPLIED]
-    ):
+    if not _existing(connection, [part.applied_table]):
         return 0
-    version: int = one_value(connection, f"SELECT coalesce(max(version), 0) FROM {_APPLIED}")
-    if version > LATEST_VERSION:
+    version: int = one_value(
+        connection, f"SELECT coalesce(max(version), 0) FROM {SCHEMA}.{part.applied_table}"
+    )
+    if version > part.latest_version:
         raise IncompatibleDatabase(
-            f"The database has schema version {version}, newer than this program's {LATEST_VERSION}:"
+            f"The database has schema version {version}, newer than this program's {part.latest_version}:"
             " upgrade brainztableinator."
         )
     return version
 
 
+def has_catalogue(connection: Connection) -> bool:
+    return bool(_existing(connection, [CATALOGUE.applied_table]))
+
+
 def require_latest(database: Database) -> None:
     with database.reading() as connection:
-        if current_version(connection) < LATEST_VERSION:
+        parts = [CORE, CATALOGUE] if has_catalogue(connection) else [CORE]
+        if any(current_version(connection, part) < part.latest_version for part in parts):
             raise IncompatibleDatabase("The schema is not up to date: run `brainztableinator migrate`.")
 
 
-def migrate(database: Database) -> list[str]:
+def bring_up_to_date(database: Database, *, with_catalogue: bool) -> list[str]:
+    """For a command. It steps back for a reader that is in the way, and tries again for a while."""
+    parts = [CORE, CATALOGUE] if with_catalogue else [CORE]
+    return [name for part in parts for name in retrying_contention(partial(migrate, database, part))]
+
+
+def migrate(database: Database, part: Part = CORE) -> list[str]:
     """Apply what is missing, all or nothing. Returns the names of the migrations applied."""
     with database.connected() as connection:
-        if current_version(connection) == LATEST_VERSION:
+        if current_version(connection, part) == part.latest_version:
             return []
+    with database.writing(is_chore=True) as connection:
         try:
-            with connection.transaction():
-                return _apply_missing(connection)
+            return _apply_missing(connection, part)
         except psycopg.errors.InsufficientPrivilege as error:
+            command = "brainztableinator migrate" + (" --catalogue" if part is CATALOGUE else "")
             raise DatabaseUnavailable(
-                f"The schema needs migrating to version {LATEST_VERSION}, and this role may not do that"
-                f" ({error.diag.message_primary}): run `brainztableinator migrate` as the tables' owner."
+                "The schema needs migrating, and this role may not do that"
+                f" ({error.diag.message_primary}): run `{command}` as the tables' owner."
             ) from error
 
 
@@ -65,16 +105,14 @@ def require_writable(connection: Connection, data_type: DataType) -> None:
     """Raise unless a write of this type could go through. Changes nothing."""
     if grants := missing_grants(connection, [data_type]):
         raise DatabaseUnavailable(f"PostgreSQL: the role lacks privileges: {' '.join(grants)}")
-    connection.execute(
-        f"SELECT {', '.join(data_type.columns)}, data, digest, mapping FROM {data_type.table} LIMIT 0"
-    )
+    connection.execute(f"SELECT {', '.join(data_type.table.columns)} FROM {data_type.table} LIMIT 0")
 
 
 def missing_grants(connection: Connection, data_types: Iterable[DataType]) -> list[str]:
     """The statements that would give the role what it lacks for these types."""
-    # A relationship in doubt is decided by its other end, which can be of any type.
-    needs = {data_type.table: ["SELECT"] for data_type in DATA_TYPES.values()}
-    needs |= {table: _WRITING for data_type in data_types for table in tables_of(data_type)}
+    # A relationship that another program made is decided by its other end, which can be of any type.
+    needs = {str(data_type.table): ["SELECT"] for data_type in QUEUE_TYPES.values()}
+    needs |= dict.fromkeys(_tables_written(data_types), _WRITING)
     rows = connection.execute(
         """
         SELECT format('GRANT %%s ON %%s TO %%I;', string_agg(privilege, ', '), name, current_user)
@@ -96,26 +134,44 @@ def may_migrate(connection: Connection) -> bool:
                 AND NOT pg_has_role(tableowner, 'USAGE')
         )
     """
-    tables = [table for data_type in DATA_TYPES.values() for table in tables_of(data_type)]
-    return bool(one_value(connection, query, {"schema": SCHEMA, "tables": tables}))
+    parameters = {"schema": SCHEMA, "tables": _tables_written(QUEUE_TYPES.values())}
+    return bool(one_value(connection, query, parameters))
 
 
-def _apply_missing(connection: Connection) -> list[str]:
-    connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL client_connection_check_interval = 1000")
-    connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [_APPLIED])
+def _tables_written(data_types: Iterable[DataType]) -> list[str]:
+    tables = [*(data_type.table for data_type in data_types), LINKS, RELATIONSHIPS, *BOOKKEEPING]
+    return list(map(str, tables))
+
+
+def _existing(connection: Connection, names: list[str]) -> list[str]:
+    # Not to_regclass, whose cache can miss a table that was made while we waited for a lock.
+    query = """
+        SELECT relname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+        WHERE nspname = %s AND relname = ANY (%s) ORDER BY relname
+    """
+    return [name for (name,) in connection.execute(query, [SCHEMA, names])]
+
+
+def _apply_missing(connection: Connection, part: Part) -> list[str]:
+    connection.execute("SET LOCAL lock_timeout = 0; SET LOCAL maintenance_work_mem = '128MB'")
+    connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [f"{SCHEMA}.{CORE.applied_table}"])
     # Waiting for a table lock would make every reader wait behind us.
     connection.execute("SET LOCAL lock_timeout = 800")
-    version = current_version(connection)
+    version = current_version(connection, part)
     if not one_value(connection, "SELECT count(*) FROM pg_namespace WHERE nspname = %s", [SCHEMA]):
         connection.execute(f"CREATE SCHEMA {SCHEMA}")
+    applied = f"{SCHEMA}.{part.applied_table}"
     if version == 0:
         connection.execute(
-            f"CREATE TABLE IF NOT EXISTS {_APPLIED} (version integer PRIMARY KEY,"
+            f"CREATE TABLE IF NOT EXISTS {applied} (version integer PRIMARY KEY,"
             " name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())"
         )
-    for number, migration in enumerate(MIGRATIONS[version:], version + 1):
-        connection.execute(migration.read_text(encoding="utf-8"))
-        connection.execute(
-            f"INSERT INTO {_APPLIED} (version, name) VALUES (%s, %s)", [number, migration.name]
-        )
-    return [migration.name for migration in MIGRATIONS[version:]]
+    missing = part.migrations[version:]
+    for number, migration in enumerate(missing, version + 1):
+        statements = migration.read_text(encoding="utf-8")
+        if taken := _existing(connection, _CREATED.findall(statements)):
+            names = ", ".join(f"{SCHEMA}.{name}" for name in taken)
+            raise NameTaken(f"The schema has a table that is not ours where we need one: {names}. Rename it.")
+        connection.execute(statements)
+        connection.execute(f"INSERT INTO {applied} (version, name) VALUES (%s, %s)", [number, migration.name])
+    return [migration.name for migration in missing]

@@ -1,6 +1,7 @@
 """pika's callbacks as awaitables, each with a deadline."""
 
 import asyncio
+import logging
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -9,22 +10,31 @@ from typing import Any
 import pika
 import pika.channel
 
-from procs.broker.errors import BrokerUnavailable, as_unavailable
-from procs.broker.shortcut import Receiver, ShortcutConnection
-from procs.broker.valve import Valve
-from procs.settings import Settings, address
+from procs.broker.errors import BrokerUnavailable, BrokerUnreachable, as_unavailable
+from procs.broker.pika_internals.shortcut import Receiver, ShortcutConnection
+from procs.broker.pika_internals.valve import Valve
+from procs.runtime.setting_kinds import Server
+from procs.runtime.settings import Settings
 
 HEARTBEAT_SECONDS = 10
 _CONNECT_SECONDS = 4
 _ANSWER_SECONDS = 20
 LARGEST_BODY = 512 * 2**20  # the most that RabbitMQ can be set to allow
+# RabbitMQ 4.3 cancels a consumer that is too slow. Earlier versions close its channel, with the reason.
+_CANCELLED = (
+    "RabbitMQ cancelled the subscription: the queue was deleted, or a delivery timed out (consumer_timeout)"
+)
+
+# Its failures reach us as exceptions, and it would log whole messages.
+logging.getLogger("pika").setLevel(logging.CRITICAL + 1)
 
 
 class _Endpoint:
     """Something that the broker can close. `closed` then holds the reason."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, settings: Settings) -> None:
         self.where = where
+        self._settings = settings
         self.closed: asyncio.Future[BrokerUnavailable] = asyncio.get_running_loop().create_future()
 
     def fail(self, reason: BrokerUnavailable) -> None:
@@ -43,12 +53,12 @@ class _Endpoint:
         return answer.result()
 
     def _on_close(self, _source: object, error: BaseException) -> None:
-        self.fail(as_unavailable(error, self.where))
+        self.fail(as_unavailable(error, self.where, self._settings))
 
 
 class Channel(_Endpoint):
-    def __init__(self, where: str, raw: pika.channel.Channel) -> None:
-        super().__init__(where)
+    def __init__(self, where: str, settings: Settings, raw: pika.channel.Channel) -> None:
+        super().__init__(where, settings)
         self.raw = raw
         raw.add_on_close_callback(self._on_close)
 
@@ -59,7 +69,7 @@ class Channel(_Endpoint):
         try:
             method(*arguments, **options, callback=answer.set_result)
         except pika.exceptions.AMQPError as error:
-            raise as_unavailable(error, self.where) from None
+            raise as_unavailable(error, self.where, self._settings) from None
         return (await self.outcome(answer)).method
 
     async def subscribe(self, queue: str, prefetch: int, receive: Receiver, **options: Any) -> str:
@@ -84,8 +94,8 @@ class Channel(_Endpoint):
 
 
 class Broker(_Endpoint):
-    def __init__(self, parameters: pika.ConnectionParameters) -> None:
-        super().__init__(address(parameters.host, parameters.port))
+    def __init__(self, settings: Settings, parameters: pika.ConnectionParameters) -> None:
+        super().__init__(str(Server(parameters.host, parameters.port)), settings)
         self.valve = Valve()
         self.opened = asyncio.get_running_loop().create_future()
         self.blocked_by: str | None = None
@@ -99,11 +109,12 @@ class Broker(_Endpoint):
         self.require_open()
         opened = asyncio.get_running_loop().create_future()
         try:
-            channel = Channel(self.where, self.raw.channel(on_open_callback=opened.set_result))
+            channel = Channel(
+                self.where, self._settings, self.raw.channel(on_open_callback=opened.set_result)
+            )
         except pika.exceptions.AMQPError as error:
-            raise as_unavailable(error, self.where) from None
-        deleted = BrokerUnavailable("RabbitMQ cancelled the subscription: was the queue deleted?")
-        channel.raw.add_on_cancel_callback(lambda _frame: channel.fail(deleted))
+            raise as_unavailable(error, self.where, self._settings) from None
+        channel.raw.add_on_cancel_callback(lambda _frame: channel.fail(BrokerUnavailable(_CANCELLED)))
         await channel.outcome(opened)
         return channel
 
@@ -115,8 +126,7 @@ class Broker(_Endpoint):
                 self.raw.close()
             await asyncio.wait([self.closed], timeout=1)
         finally:
-            if not self.raw.is_closed and self.raw._transport:
-                self.raw._transport.abort()
+            self.raw.abort()
 
     def _on_blocking(self, _connection: object, frame: Any) -> None:
         self.blocked_by = getattr(frame.method, "reason", None)
@@ -127,7 +137,7 @@ async def connect(settings: Settings, purpose: str) -> AsyncIterator[Broker]:
     """A connection to the first of the hosts that answers."""
     failures = []
     for host, port in settings.brokers:
-        broker = Broker(_parameters(settings, host, port, purpose))
+        broker = Broker(settings, _parameters(settings, host, port, purpose))
         try:
             try:
                 await broker.outcome(broker.opened)
@@ -138,7 +148,7 @@ async def connect(settings: Settings, purpose: str) -> AsyncIterator[Broker]:
             return
         finally:
             await broker.close()
-    raise BrokerUnavailable("; ".join(failures))
+    raise BrokerUnreachable("; ".join(failures))
 
 
 def _parameters(settings: Settings, host: str, port: int, purpose: str) -> pika.ConnectionParameters:
@@ -149,7 +159,7 @@ def _parameters(settings: Settings, host: str, port: int, purpose: str) -> pika.
         host,
         port,
         settings.rabbitmq_vhost,
-        pika.PlainCredentials(settings.rabbitmq_username, settings.rabbitmq_password),
+        pika.PlainCredentials(settings.secret("rabbitmq_username"), settings.secret("rabbitmq_password")),
         heartbeat=HEARTBEAT_SECONDS,
         ssl_options=tls,
         socket_timeout=_CONNECT_SECONDS / 2,

@@ -1,14 +1,20 @@
 """pika's failures, as ours."""
 
+import socket
 import ssl
 
 from pika import exceptions
 
-from procs.errors import Failure
+from procs.runtime.errors import Failure
+from procs.runtime.settings import Settings
+
+_LOGIN = ("rabbitmq_username", "rabbitmq_password")
 
 
 class BrokerUnavailable(Failure):
     """Connect again and go on: no message is at fault."""
+
+    was_connected = True
 
 
 class BrokerRefused(BrokerUnavailable):
@@ -18,12 +24,20 @@ class BrokerRefused(BrokerUnavailable):
     def not_found(self) -> bool:
         return "NOT_FOUND" in str(self).split()[:2]
 
+    @property
+    def is_locked(self) -> bool:
+        return "RESOURCE_LOCKED" in str(self).split()[:2]
 
-def as_unavailable(error: BaseException, where: str) -> BrokerUnavailable:
+
+class BrokerUnreachable(BrokerUnavailable):
+    was_connected = False
+
+
+def as_unavailable(error: BaseException, where: str, settings: Settings) -> BrokerUnavailable:
     if isinstance(error, exceptions.ChannelClosedByBroker):
         return BrokerRefused(f"RabbitMQ: {error.reply_text}")
     if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
-        problem = "login refused (check RABBITMQ_USERNAME and RABBITMQ_PASSWORD)"
+        problem = f"login refused (check {' and '.join(map(settings.variable, _LOGIN))})"
     elif isinstance(error, exceptions.ProbableAccessDeniedError):
         problem = "access refused (check RABBITMQ_VHOST and the user's permissions on it)"
     elif isinstance(error, exceptions.ConnectionClosedByBroker):
@@ -34,9 +48,15 @@ def as_unavailable(error: BaseException, where: str) -> BrokerUnavailable:
         problem = "the connection was lost"
     elif isinstance(cause := _root_cause(error), ssl.SSLCertVerificationError):
         problem = f"bad certificate: {cause.verify_message} (check RABBITMQ_HOST and RABBITMQ_CA_FILE)"
+    elif isinstance(cause, socket.gaierror):
+        problem = f"{cause.strerror} (check RABBITMQ_HOST)"
+    elif isinstance(cause, OSError) and cause.strerror and not isinstance(cause, ssl.SSLError):
+        has_own_port = all(server.port for server in settings.rabbitmq_host)
+        variables = "RABBITMQ_HOST" if has_own_port else "RABBITMQ_HOST and RABBITMQ_PORT"
+        problem = f"{cause.strerror} ({settings.advice_for_silence(variables)})"
     else:
-        detail = getattr(cause, "strerror", None) or "no AMQP answer"
-        problem = f"{detail} (check that it is up, and RABBITMQ_HOST, RABBITMQ_PORT and RABBITMQ_TLS)"
+        expected = "AMQP over TLS" if settings.broker_uses_tls else "plain AMQP"
+        problem = f"it does not answer in {expected} (check RABBITMQ_PORT and RABBITMQ_TLS)"
     return BrokerUnavailable(f"RabbitMQ at {where}: {problem}")
 
 

@@ -8,12 +8,11 @@ from pika.spec import Basic
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerUnavailable
+from procs.broker.pika_internals.properties import SharedProperties
 
-EXPECTED_HEADER = "x-expected-records"
 
-
-def persistent(headers: dict[str, Any] | None = None) -> pika.BasicProperties:
-    return pika.BasicProperties(content_type="application/json", delivery_mode=2, headers=headers)
+def persistent(headers: dict[str, Any]) -> pika.BasicProperties:
+    return SharedProperties(content_type="application/json", delivery_mode=2, headers=headers)
 
 
 class Publisher:

@@ -3,26 +3,21 @@
 import asyncio
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from msgspec import Struct
-
+from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused
-
-if TYPE_CHECKING:
-    from procs.broker.connection import Broker, Channel
+from procs.runtime.board import Declared
 
 DELIVERY_LIMIT = 20
 # In a cluster, a classic queue whose node is down keeps silent for a minute. Records must not wait for it.
 _DEAD_LETTER_SECONDS = 3
 
 
-class Declared(Struct):
-    at: float  # monotonic
-    problems: list[str]
-    bound: bool
-    queued: int | None = None
-    dead_letters: int | None = None
+class Declaration(NamedTuple):
+    method: str  # of pika's channel
+    name: str
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,13 @@ class Topology:
         return f"{self.queue}.dlq"
 
     @property
-    def objects(self) -> list[tuple[str, str, dict[str, Any]]]:
-        """Method, name and options. The dead-letter side comes first, to be there when it is needed."""
+    def lock_queue(self) -> str:
+        """Exclusive to the connection that consumes, and gone with it."""
+        return f"{self.queue}.lock"
+
+    @property
+    def objects(self) -> list[Declaration]:
+        """The dead-letter side comes first, to be there when it is needed."""
         quorum = {
             "x-queue-type": "quorum",
             "x-delivery-limit": DELIVERY_LIMIT,
@@ -62,20 +62,21 @@ class Topology:
                 (self.exchange, self.queue, quorum),
             )
             for step in (
-                ("exchange_declare", exchange, {"exchange_type": "fanout", "durable": True}),
-                ("queue_declare", queue, {"durable": True, "arguments": arguments}),
-                ("queue_bind", queue, {"exchange": exchange, "routing_key": ""}),
+                Declaration("exchange_declare", exchange, {"exchange_type": "fanout", "durable": True}),
+                Declaration("queue_declare", queue, {"durable": True, "arguments": arguments}),
+                Declaration("queue_bind", queue, {"exchange": exchange, "routing_key": ""}),
             )
         ]
 
 
-async def declare(broker: "Broker", topology: Topology) -> Declared:
+async def declare(broker: Broker, topology: Topology) -> Declared:
     """Declare whatever can be declared, on channels of its own. Deletes nothing."""
     declared = Declared(time.monotonic(), [], bound=False)
     channel, silent, counts = await broker.channel(), set(), {}
     # Looking comes last and apart, so that a queue with other arguments is still counted.
     looks = [
-        ("queue_declare", name, {"passive": True}) for name in (topology.queue, topology.dead_letter_queue)
+        Declaration("queue_declare", name, {"passive": True})
+        for name in (topology.queue, topology.dead_letter_queue)
     ]
     for method, name, options in [*topology.objects, *looks]:
         if name in silent:
@@ -101,7 +102,7 @@ async def declare(broker: "Broker", topology: Topology) -> Declared:
     return declared
 
 
-async def inspect(broker: "Broker", topology: Topology) -> tuple[list[str], list[str]]:
+async def inspect(broker: Broker, topology: Topology) -> tuple[list[str], list[str]]:
     """What is missing and what is wrong, changing nothing. AMQP cannot show bindings."""
     missing, problems = [], []
     for method, name, options in topology.objects:
@@ -119,7 +120,7 @@ async def inspect(broker: "Broker", topology: Topology) -> tuple[list[str], list
     return missing, problems
 
 
-async def look_at(channel: "Channel", queue: str) -> Any:
+async def look_at(channel: Channel, queue: str) -> Any:
     """The queue's `message_count`, which omits unacknowledged messages, and `consumer_count`."""
     return await channel.call(channel.raw.queue_declare, queue, passive=True)
 

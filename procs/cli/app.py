@@ -1,13 +1,15 @@
 """The commands, and how each one ends."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from procs.cli import check, demo, dlq, local, migrate, prune, publish, run, status, verify
+from procs.cli import check, demo, dlq, load, local, migrate, prune, publish, run, status, sync, verify
 from procs.cli.output import complain
-from procs.errors import Failure
+from procs.cli.plain_help import PlainCommand
+from procs.runtime.errors import Failure
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,10 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (run.run, local.local, demo.demo, publish.publish, status.status, check.check):
-    app.command()(_command)
-for _upkeep in (migrate.migrate, verify.verify, prune.prune):
-    app.command()(_upkeep)
+for _command in (run.run, load.load, sync.sync, local.local, demo.demo, publish.publish):
+    app.command(cls=PlainCommand)(_command)
+for _upkeep in (status.status, check.check, migrate.migrate, verify.verify, prune.prune):
+    app.command(cls=PlainCommand)(_upkeep)
 app.add_typer(dlq.app, name="dlq")
 
 
@@ -37,13 +39,19 @@ def _describe(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Stores MusicBrainz records from RabbitMQ in PostgreSQL. Settings are environment variables.
+    """Gets MusicBrainz into PostgreSQL, from RabbitMQ or from its dumps. Settings are environment variables.
 
     Example: brainztableinator local ~/Downloads/20270102-001001
     """
 
 
 def run_app() -> None:
+    # A standard stream that was closed would give its number to our first socket.
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, "r" if name == "stdin" else "w")  # noqa: PTH123, SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
     try:
         app(prog_name="brainztableinator")
     except Failure as failure:

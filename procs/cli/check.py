@@ -4,8 +4,8 @@ from typer import Exit, Option
 
 from procs.cli.options import Json
 from procs.cli.output import console, print_json, styled, table
-from procs.errors import UsageError
-from procs.settings import load_settings
+from procs.runtime.errors import UsageError
+from procs.runtime.settings import load_settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -20,16 +20,16 @@ def check(
 
     Example: brainztableinator check --settings
     """
-    from procs.checks import Result, run_checks
+    from procs.upkeep.checks import Outcome, Result, run_checks
 
     try:
         settings = load_settings()
     except UsageError as error:
         if as_json:
-            print_json({"ok": False, "checks": [Result("settings", "failed", str(error))]})
+            print_json({"ok": False, "checks": [Result("settings", Outcome.FAILED, str(error))]})
         raise
     results = run_checks(settings)
-    passed = all(result.outcome != "failed" for result in results)
+    passed = all(result.outcome is not Outcome.FAILED for result in results)
     shown = settings.shown() if show_settings else {}
     if as_json:
         print_json({"ok": passed, "checks": results} | ({"settings": shown} if shown else {}))

@@ -1,52 +1,124 @@
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
+from procs.cli.load import WORKER_MODULE
 from procs.cli.options import Json
 from procs.cli.output import console, notify, print_json, say, table
+from procs.cli.publish import USUAL_BACKLOG, await_service
+from procs.cli.signals import stopped_by_signals
+
+if TYPE_CHECKING:
+    from procs.runtime.settings import Settings
 
 _BAND = "The Dawn Chorus"
-_MEMBERS = """
-    SELECT member.name, stint.attributes ->> 0, stint.begin_date, coalesce(stint.end_date, 'today')
-    FROM musicbrainz.artists AS band
-    JOIN musicbrainz.relationships AS stint ON stint.target_mbid = band.mbid
-    JOIN musicbrainz.artists AS member ON member.mbid = stint.source_mbid
-    WHERE band.name = %s AND stint.relationship_type = 'member of band'
-    ORDER BY stint.begin_date, member.name
-"""
+_ALBUM = "First Light"
+_QUESTIONS = {
+    "members": (
+        f"Who has played in {_BAND}, and when?",
+        ["Member", "Part", "From", "To"],
+        """
+        SELECT member.name, stint.attributes ->> 0, stint.begin_date, coalesce(stint.end_date, 'today')
+        FROM musicbrainz.artists AS band
+        JOIN musicbrainz.relationships AS stint ON stint.target_mbid = band.mbid
+        JOIN musicbrainz.artists AS member ON member.mbid = stint.source_mbid
+        WHERE band.name = %(band)s AND stint.relationship_type = 'member of band'
+        ORDER BY stint.begin_date, member.name
+        """,
+    ),
+    "discography": (
+        "What have they released?",
+        ["Date", "Title", "Type"],
+        """
+        SELECT album.first_release_date, album.name, album.type
+        FROM musicbrainz.artists AS band
+        JOIN musicbrainz.release_groups AS album ON album.artist_mbids @> ARRAY[band.mbid]
+        WHERE band.name = %(band)s ORDER BY album.first_release_date
+        """,
+    ),
+    "tracks": (
+        f"What is on {_ALBUM}?",
+        [">No.", "Title", "Artist", ">Length"],
+        """
+        SELECT track.number, track.name, track.artist_credit,
+            to_char(track.length_ms * interval '1 ms', 'FMMI:SS')
+        FROM musicbrainz.releases AS release
+        JOIN musicbrainz.tracks AS track ON track.release_mbid = release.mbid
+        WHERE release.name = %(album)s ORDER BY track.medium_position, track.position
+        """,
+    ),
+}
 
 
 def demo(as_json: Json = False) -> None:
-    """Import a sample on throwaway servers, and query it.
+    """Import a sample on throwaway servers, both ways, and query it.
 
     Example: brainztableinator demo
     """
     from tempfile import TemporaryDirectory
 
-    from db.connection import LINKS, RELATIONSHIPS, one_value
-    from db.data_types import DATA_TYPES
-    from procs.cli.loading import load, stopped_by_signals
-    from procs.database import open_database
-    from procs.dumps.sources import find_sources
     from procs.local.daemon import free_port
+    from procs.local.environment import forget_other_servers
     from procs.local.sample import write_sample
     from procs.local.stack import running_stack
+    from procs.runtime.forking import fork_server
 
-    with stopped_by_signals(is_failure=True), TemporaryDirectory(prefix="brainztableinator-") as name:
+    forget_other_servers()
+    with (
+        stopped_by_signals(is_failure=True),
+        TemporaryDirectory(prefix="brainztableinator-") as name,
+        fork_server(WORKER_MODULE),
+    ):
         folder = Path(name)
         write_sample(folder)
-        sources, _ = find_sources([folder], None)
-        sockets = {"HEALTH_PORT": str(free_port()), "CONTROL_SOCKET": str(folder / "control.sock")}
-        with running_stack(folder / "servers", sockets, notify) as stack:
-            result = load(stack, sources, None, quietly=as_json)
-            with open_database(stack.settings) as database, database.reading() as connection:
-                tables = [*(data_type.table for data_type in DATA_TYPES.values()), RELATIONSHIPS, LINKS]
-                counts = {name: one_value(connection, f"SELECT count(*) FROM {name}") for name in tables}
-                members = connection.execute(_MEMBERS, [_BAND]).fetchall()
+        os.environ.update(HEALTH_PORT=str(free_port()), CONTROL_SOCKET=str(folder / "control.sock"))
+        with running_stack(folder / "servers", notify) as stack:
+            stack.start_service()
+            is_ok = _import_both_ways(stack.settings, folder)
+            answers = _ask(stack.settings)
     if as_json:
-        print_json({"ok": result["ok"], "rows": counts, "members": members})
+        print_json({"ok": is_ok, **answers})
     else:
-        console().print("", table(["Table", ">Rows"], counts.items()), "")
-        say(f"Who has played in {_BAND}, and when?", "bold")
-        console().print(table(["Member", "Part", "From", "To"], members))
-    raise Exit(0 if result["ok"] else 1)
+        console().print("", table(["Table", ">Rows"], answers["rows"].items()))
+        for key, (question, headings, _) in _QUESTIONS.items():
+            console().print()
+            say(question, "bold")
+            console().print(table(headings, answers[key]))
+    raise Exit(0 if is_ok else 1)
+
+
+def _import_both_ways(settings: "Settings", folder: Path) -> bool:
+    from db.model.data_types import ALL_TYPES, ARTISTS, LABELS
+    from procs.cli.loading import load_visibly
+    from procs.cli.watching import watch
+    from procs.dumps.finding import Wanted, find_sources
+    from procs.dumps.loading.options import LoadOptions
+    from procs.dumps.publishing.extraction import publish_sources
+
+    sources = find_sources([str(folder)], Wanted(ALL_TYPES.values())).sources
+    queued = [source for source in sources if source.data_type in (ARTISTS, LABELS)]
+    notify("1. Artists and labels go through the queues, as the pipeline's messages do.")
+    published = watch(publish_sources(settings, queued, LoadOptions(), USUAL_BACKLOG))
+    is_stored = await_service(settings, published)
+    notify("2. Release groups and releases are loaded from their files, with credits and tracks.")
+    loaded = load_visibly(settings, [source for source in sources if source not in queued], LoadOptions())
+    return published.ok and is_stored and loaded.ok
+
+
+def _ask(settings: "Settings") -> dict[str, Any]:
+    from db.connection import one_value
+    from db.model.child_tables import TRACKS
+    from db.model.data_types import QUEUE_TYPES
+    from db.model.tables import LINKS, RELATIONSHIPS
+    from procs.runtime.database import open_database
+
+    tables = [*(data_type.table for data_type in QUEUE_TYPES.values()), TRACKS, RELATIONSHIPS, LINKS]
+    with open_database(settings) as database, database.reading() as connection:
+        rows = {str(each): one_value(connection, f"SELECT count(*) FROM {each}") for each in tables}
+        names = {"band": _BAND, "album": _ALBUM}
+        answers = {
+            key: connection.execute(query, names).fetchall() for key, (_, _, query) in _QUESTIONS.items()
+        }
+    return {"rows": rows, **answers}

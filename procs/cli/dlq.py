@@ -1,11 +1,15 @@
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
 from procs.cli.options import DryRun, Json, TypeArgument, Yes, named_or_all
 from procs.cli.output import confirm, console, moment, print_json, say, table
-from procs.errors import UsageError
-from procs.settings import load_settings
+from procs.cli.plain_help import PlainCommand
+from procs.runtime.errors import UsageError
+from procs.runtime.settings import load_settings
+from procs.runtime.units import count_text
 
 if TYPE_CHECKING:
     from procs.dlq.letters import Selection
@@ -19,7 +23,7 @@ Mbid = Annotated[str | None, Option("--mbid", metavar="MBID", help="Only those o
 _SHOWN_BYTES = 2000
 
 
-@app.command("list")
+@app.command("list", cls=PlainCommand)
 def list_reasons(
     type_name: TypeArgument = None, reason: Reason = None, mbid: Mbid = None, as_json: Json = False
 ) -> None:
@@ -34,12 +38,20 @@ def list_reasons(
         _print_groups(groups)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def show(
     type_name: TypeArgument = None,
     reason: Reason = None,
     mbid: Mbid = None,
-    limit: Annotated[int, Option(min=1, metavar="N", help="How many to show.")] = 10,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="How many to show.  [default: 10, or all for --output]")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Write them there as a file of messages, to correct and `publish --partial`."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Print dead letters, oldest first; with --json, their whole bodies. Changes nothing.
@@ -48,10 +60,14 @@ def show(
     """
     import asyncio
 
-    from procs.broker.dead_letter_format import FIELD
+    from procs.broker.headers import FIELD
     from procs.dlq.browse import first_letters
 
     settings, selection = load_settings(with_database=False), _selection(reason, mbid)
+    if output:
+        _write_messages(output, type_name, selection, limit)
+        return
+    limit = limit or 10
     found: list[Any] = []
     for data_type in named_or_all(type_name):
         if len(found) < limit:
@@ -80,7 +96,7 @@ def show(
         say("No dead letters.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def replay(
     type_name: TypeArgument = None,
     reason: Reason = None,
@@ -94,8 +110,8 @@ def replay(
     """
     import asyncio
 
-    from procs.database import open_database
     from procs.dlq import replay as replaying
+    from procs.runtime.database import open_database
 
     settings, selection, data_types = load_settings(), _selection(reason, mbid), named_or_all(type_name)
     with open_database(settings) as database:
@@ -106,13 +122,20 @@ def replay(
     if as_json:
         print_json({"dry_run": dry_run, "types": results})
         return
-    rows = [(name, result.replayed, result.superseded) for name, result in results.items()]
-    console().print(table(["Type", ">Replayed", ">Superseded"], rows))
+    rows = [
+        (name, each.replayed, count_text(each.refused_again), each.superseded)
+        for name, each in results.items()
+    ]
+    console().print(table(["Type", ">Sent back", ">Refused again", ">Superseded"], rows))
+    if any(each.refused_again for each in results.values()):
+        say("Those that were refused again are dead letters once more: `dlq list` says why.", "yellow")
+    if any(each.refused_again is None for each in results.values()):
+        say("The service has not got through them yet: `dlq list` will show any that it refuses again.")
     if dry_run:
         say("That was a dry run: nothing was changed.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def purge(
     type_name: TypeArgument = None,
     reason: Reason = None,
@@ -144,12 +167,27 @@ def purge(
         say(f"Purged {sum(purged.values()):,} dead letters.")
 
 
-def _selection(reason: str | None, mbid: str | None) -> "Selection":
-    from db.messages import is_mbid
-    from procs.dlq.letters import Selection
-    from procs.logs import silence_libraries
+def _write_messages(path: Path, type_name: str | None, selection: "Selection", limit: int | None) -> None:
+    import asyncio
 
-    silence_libraries()
+    from procs.dlq.browse import write_messages
+
+    data_types = named_or_all(type_name)
+    if len(data_types) > 1:
+        raise UsageError("--output needs a TYPE, because a file of messages holds one")
+    name = data_types[0].name
+    with path.open("wb") as file:
+        written = asyncio.run(
+            write_messages(load_settings(with_database=False), name, selection, limit, file)
+        )
+    say(f"Wrote {written:,} messages to {path}. Correct them, and then run:")
+    say(f"  brainztableinator publish --partial --type {name} {shlex.quote(str(path))}")
+
+
+def _selection(reason: str | None, mbid: str | None) -> "Selection":
+    from db.model.messages import is_mbid
+    from procs.dlq.letters import Selection
+
     if mbid is not None and not is_mbid(mbid := mbid.strip().lower()):
         raise UsageError("--mbid should be an MBID: 36 hexadecimal digits and hyphens")
     if reason is not None and not reason.strip():

@@ -1,91 +1,116 @@
-"""Feeding the private stack and watching it store the records: what `local` and `demo` share."""
+"""Running a load and telling what came of it: what `load`, `sync`, `local` and `demo` share."""
 
-import signal
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from rich.live import Live
+from msgspec import structs
 
-from procs.cli.output import complain, console, count, notify
-from procs.cli.publishing import LINE_SECONDS, publish_visibly
-from procs.cli.status import render
-from procs.dumps.feed import Finished, Options
+from db.model.envelopes import Counts
+from db.model.imports import ImportState
+from procs.cli.output import console, notify, print_json, say, table
+from procs.cli.watching import Summary, watch
+from procs.dumps.loading.load import Loader
+from procs.dumps.loading.options import LoadOptions
+from procs.dumps.loading.watch import Watch
 from procs.dumps.sources import Source
-from procs.errors import Failure
-from procs.local.stack import Stack
-
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from procs.parent.web.embedded import serving
+from procs.runtime.settings import Settings
 
 
-@contextmanager
-def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        for number in _ENDING_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-        raise KeyboardInterrupt
-
-    for number in _ENDING_SIGNALS:
-        signal.signal(number, interrupt)
-    try:
-        yield
-    except KeyboardInterrupt:
-        if is_failure:
-            raise Failure("Stopped before everything was stored. Running it again is safe.") from None
+def load_visibly(settings: Settings, sources: Sequence[Source], options: LoadOptions) -> Summary:
+    watched = Watch(dict.fromkeys(source.data_type for source in sources))
+    with Loader(settings, options, watched).running() as loader:
+        if options.dry_run:
+            return watch(loader.load(sources))
+        with serving(settings, watched.slots) as is_serving:
+            if is_serving:
+                notify(f"Watch it at {settings.health_url}")
+            return watch(loader.load(sources))
 
 
-def load(
-    stack: Stack, sources: Sequence[Source], limit: int | None, *, quietly: bool = False
-) -> dict[str, Any]:
-    summary = publish_visibly(sources, Options(stack.settings, limit), stack.require_running)
-    document = _wait_until_stored(stack, summary.finished)
-    if not quietly:
-        console().print(render(document))
-    if refused := document["totals"]["dead_lettered"]:
-        complain(f"Records refused: {refused:,}")
-        for name, entry in document["types"].items():
-            for refusal in entry["refusals"]:
-                notify(f"  {name}: {refusal['count']:,} × {refusal['reason']} (last: {refusal['last_mbid']})")
-    return {"ok": summary.ok and not refused, **summary.figures(), "totals": document["totals"]}
+def report(summary: Summary, options: LoadOptions, *, as_json: bool) -> None:
+    if as_json:
+        print_json(as_document(summary, options))
+    elif options.dry_run:
+        say(f"Checked {summary.list_records()}.")
+        _say_checksums(summary)
+    else:
+        _print_outcome(summary)
 
 
-def serve_until_stopped(stack: Stack) -> None:
-    notify("Serving. Ctrl-C stops everything; the data stays.")
-    assert stack.service.process
-    while stack.service.process.poll() != 0:  # as after `supervisorctl shutdown`
-        stack.require_running()
-        time.sleep(0.5)
+def as_document(summary: Summary, options: LoadOptions) -> dict[str, Any]:
+    counts = _counts_by_type(summary)
+    types = {
+        name: structs.asdict(each) | {"removed": _removed(summary, name)} for name, each in counts.items()
+    }
+    for each in summary.finished:
+        entry = each.entry
+        types[each.data_type.name] |= {
+            "dump": entry and entry.version,
+            "verdict": entry and entry.state,
+            "vanished": entry and entry.vanished,
+            "was_loaded_before": each.was_passed_over,
+        }
+    totals = structs.asdict(sum(counts.values(), Counts()))
+    # As in `/progress`, at the end.
+    totals |= {"complete": not summary.failures, "progress": None if summary.failures else 1.0, "backlog": 0}
+    totals |= {"eta_seconds": 0, "rate": 0.0, "restarts": 0, "memory_bytes": None}
+    return {
+        "ok": summary.ok,
+        "dry_run": options.dry_run,
+        **summary.figures(),
+        "checksums_compared": sum(each.checksums_compared for each in summary.finished),
+        "types": types,
+        "totals": totals,
+    }
 
 
-def _wait_until_stored(stack: Stack, finished: dict[str, Finished]) -> dict[str, Any]:
-    last_line = time.monotonic()
-    with Live(console=console(stderr=True), transient=True, auto_refresh=False) as live:
-        while True:
-            if document := stack.progress():
-                if all(_is_stored(document["types"][name], sent) for name, sent in finished.items()):
-                    return document
-                if live.console.is_terminal:
-                    live.update(render(document), refresh=True)
-                elif time.monotonic() - last_line >= LINE_SECONDS:
-                    last_line, totals = time.monotonic(), document["totals"]
-                    reasons = {entry["reason"] for entry in document["types"].values()} - {None}
-                    notify(
-                        "; ".join(
-                            [
-                                f"Storing {count(totals['rate'])}/s, backlog {count(totals['backlog'])}",
-                                *reasons,
-                            ]
-                        )
-                    )
-            time.sleep(0.1)
+def _counts_by_type(summary: Summary) -> dict[str, Counts]:
+    counts: dict[str, Counts] = defaultdict(Counts)
+    for each in summary.finished:
+        counts[each.data_type.name] += each.counts
+    for pruned in summary.pruned:
+        counts[pruned.data_type.name] += Counts()
+    return dict(sorted(counts.items()))
 
 
-def _is_stored(entry: dict[str, Any], sent: Finished) -> bool:
-    if not (entry["complete"] and entry["backlog"] == 0):
-        return False
-    latest = entry["imports"][0]
-    handled = entry["acknowledged"] + entry["dead_lettered"]
-    return bool(
-        latest["completed_at"] >= sent.marked_at and not latest["needs_count"] and handled >= sent.records
+def _removed(summary: Summary, type_name: str) -> int:
+    return sum(each.removed for each in summary.pruned if each.data_type.name == type_name)
+
+
+def _print_outcome(summary: Summary) -> None:
+    latest = {each.data_type.name: each for each in summary.finished}
+    dumps = {name: each.entry.version or "" for name, each in latest.items() if each.entry}
+    rows = [
+        (
+            name,
+            dumps.get(name, ""),
+            c.inserted,
+            c.updated,
+            c.unchanged,
+            c.outdated,
+            c.dead_lettered,
+            _removed(summary, name),
+        )
+        for name, c in _counts_by_type(summary).items()
+    ]
+    if rows:
+        headings = ["Type", "Dump", ">Added", ">Changed", ">Unchanged", ">Outdated", ">Refused", ">Removed"]
+        console().print(table(headings, rows))
+    if passed_over := sum(each.was_passed_over for each in summary.finished):
+        say(f"{passed_over} of the files had been loaded before, and were not read again.")
+    _say_checksums(summary)
+    pruned = {each.data_type for each in summary.pruned}
+    vanished = sum(
+        each.entry.vanished or 0
+        for each in latest.values()
+        if each.entry and each.entry.state is ImportState.WHOLE and each.data_type not in pruned
     )
+    if vanished:
+        say(f"{vanished:,} stored entities are no longer in MusicBrainz: `prune` removes them.")
+
+
+def _say_checksums(summary: Summary) -> None:
+    if compared := sum(each.checksums_compared for each in summary.finished):
+        say(f"The checksums of {compared} files were right." if compared > 1 else "The checksum was right.")

@@ -1,53 +1,102 @@
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from procs.cli.options import Json, Limit, TypeOption, named_type
-from procs.cli.output import notify, print_json
-from procs.cli.publish import PATHS_HELP
-from procs.errors import UsageError
+from procs.cli.load import WORKER_MODULE, Prune
+from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, loadable_types, named_types
+from procs.cli.output import notify
+from procs.cli.signals import stopped_by_signals
+from procs.cli.sync import CoreOrCatalogue
+from procs.runtime.errors import UsageError
+from procs.runtime.settings import load_settings
+
+if TYPE_CHECKING:
+    from procs.local.stack import Stack
 
 
 def local(
-    paths: Annotated[list[Path] | None, Argument(metavar="PATH", help=PATHS_HELP)] = None,
-    once: Annotated[bool, Option("--once", help="Exit when the PATHs are stored.")] = False,
+    paths: Annotated[list[str] | None, Argument(metavar="[PATH]...", help=PATHS_HELP)] = None,
+    once: Annotated[bool, Option("--once", help="Exit when all is stored.")] = False,
+    sync: Annotated[
+        bool, Option("--sync", help="Keep the database current, as `sync --watch` does.")
+    ] = False,
     data_dir: Annotated[
         Path | None,
-        Option(help="Where the servers keep their data.  [default: ~/.local/share/brainztableinator]"),
+        Option(
+            metavar="FOLDER",
+            help="Where the servers keep their data.  [default: ~/.local/share/brainztableinator]",
+        ),
     ] = None,
-    type_name: TypeOption = None,
+    types: Types = None,
+    core: CoreOrCatalogue = None,
+    prune: Prune = False,
     limit: Limit = None,
+    allow_older: AllowOlder = False,
     as_json: Json = False,
 ) -> None:
-    """Run the service on private servers, and feed it PATHs.
+    """Load PATHs into a private PostgreSQL, and serve it.
 
     With --once, exits with 1 if a record was refused.
 
     Example: brainztableinator local ~/Downloads/20270102-001001 --once
     """
-    from procs.cli.loading import load, serve_until_stopped, stopped_by_signals
-    from procs.cli.publishing import find_and_announce
-    from procs.local.stack import running_stack
+    from procs.local.environment import forget_other_servers
+    from procs.runtime.forking import fork_server
 
-    if once and not paths:
-        raise UsageError("--once needs a PATH to store")
-    sources = find_and_announce(paths or [], named_type(type_name))
-    folder = data_dir or Path(os.getenv("XDG_DATA_HOME") or "~/.local/share") / "brainztableinator"
-    with (
-        stopped_by_signals(is_failure=once),
-        running_stack(folder.expanduser().absolute(), {}, notify) as stack,
-    ):
-        servers = stack.servers
+    if once and not (paths or sync):
+        raise UsageError("--once needs a PATH to store, or --sync")
+    forget_other_servers()  # before the fork server, whose environment is the workers'
+    is_ok = True
+    with stopped_by_signals(is_failure=once), fork_server(WORKER_MODULE):
+        from procs.cli.loading import load_visibly, report
+        from procs.cli.watching import find_and_announce
+        from procs.dumps.finding import Wanted
+        from procs.dumps.loading.options import LoadOptions
+        from procs.local.stack import running_stack
+
+        settings, possible = load_settings(with_database=False), loadable_types(core=bool(core))
+        chosen = named_types(types, possible)
+        sources = find_and_announce(paths or [], Wanted(possible.values(), chosen), settings)
+        prunes = prune or settings.prune_after_import
+        options = LoadOptions(limit, allow_older=allow_older, with_catalogue=not core, prune=prunes)
+        folder = data_dir or Path(os.getenv("XDG_DATA_HOME") or "~/.local/share") / "brainztableinator"
+        will_serve = not (once or sync)
+        with running_stack(
+            folder.expanduser().absolute(),
+            notify,
+            will_serve=will_serve,
+            starts_broker=will_serve and not sources,
+            may_borrow=bool(sources) or (sync and once),
+        ) as stack:
+            _introduce(stack, will_serve=will_serve)
+            if sources:
+                summary = load_visibly(stack.settings, sources, options)
+                report(summary, options, as_json=as_json)
+                is_ok = summary.ok
+            if sync:
+                from procs.cli.syncing import keep_syncing, sync_once
+                from procs.dumps.mirror.choice import Choice
+
+                choice = Choice(chosen, None if core is None else not core)
+                syncing = LoadOptions(limit, allow_older=allow_older, prune=True)
+                if once or stack.is_borrowed:
+                    is_ok &= sync_once(stack.settings, choice, syncing, as_json=as_json)
+                else:
+                    is_ok = True  # from here on, a signal is the ordinary end
+                    keep_syncing(stack.settings, choice, syncing, as_json=as_json)
+            elif will_serve and not stack.is_borrowed:
+                is_ok = True
+                stack.start_service()
+                notify("Serving. Ctrl-C stops everything; the data stays.")
+                stack.wait_for_service_to_end()
+    raise Exit(0 if is_ok else 1)
+
+
+def _introduce(stack: "Stack", *, will_serve: bool) -> None:
+    if will_serve and not stack.is_borrowed:
         notify(f"Status page  {stack.settings.health_url}")
         notify(f"Log          {stack.service.log_file}")
-        notify(f"Settings     {servers.folder / 'settings.sh'}  (source it for the other commands)")
-        notify(f"Connect      {servers.psql_command}")
-        if sources:
-            result = load(stack, sources, limit, quietly=as_json)
-            if as_json:
-                print_json(result)
-            if once:
-                raise Exit(0 if result["ok"] else 1)
-        serve_until_stopped(stack)
+    notify(f"Settings     {stack.servers.folder / 'settings.sh'}  (source it for the other commands)")
+    notify(f"Connect      {stack.servers.psql_command}")

@@ -1,22 +1,30 @@
-from procs.cli.options import Json
+from typing import Annotated
+
+from typer import Option
+
+from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import print_json, say
-from procs.settings import load_settings
 
 
-def migrate(as_json: Json = False) -> None:
-    """Bring the schema up to date. `run` does this too, if its role may.
+def migrate(
+    catalogue: Annotated[bool, Option("--catalogue", help="Also add the tables that `load` fills.")] = False,
+    database: DatabaseUrl = None,
+    as_json: Json = False,
+) -> None:
+    """Bring the schema up to date. `run` and `load` do this too, if their role may.
 
     Example: POSTGRES_USERNAME=owner POSTGRES_PASSWORD_FILE=owner.txt brainztableinator migrate
     """
     from db import schema
-    from db.errors import retrying_contention
-    from procs.database import open_database
+    from procs.runtime.database import open_database
+    from procs.upkeep.migrating import migrate_all
 
-    with open_database(load_settings(), any_version=True) as database:
-        applied = retrying_contention(schema.migrate, database)
+    with open_database(settings_for(database), any_version=True) as opened:
+        applied = migrate_all(opened, adds_catalogue=catalogue)
+    version = schema.CORE.latest_version
     if as_json:
-        print_json({"applied": applied, "version": schema.LATEST_VERSION})
+        print_json({"applied": applied, "version": version})
         return
     for name in applied:
         say(f"Applied {name}")
-    say(f"The schema is up to date, at version {schema.LATEST_VERSION}.")
+    say(f"The schema is up to date, at version {version}.")

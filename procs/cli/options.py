@@ -1,31 +1,78 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
 
-from db.data_types import DATA_TYPES, DataType, find_data_type
-from procs.errors import UsageError
+from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, find_any_type
+from db.model.envelopes import Scope
+from procs.runtime.errors import UsageError
+from procs.runtime.settings import Settings, load_settings
 
-_NAMES = ", ".join(DATA_TYPES)
+PATHS_HELP = "Dump folders, archives, files of JSON lines, their https:// addresses, or - for standard input."
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would happen.")]
-TypeArgument = Annotated[str | None, Argument(metavar="TYPE", help=f"One of {_NAMES}; all if left out.")]
-TypeOption = Annotated[
-    str | None, Option("--type", metavar="TYPE", help=f"One of {_NAMES}, where a file's name does not say.")
+CheckOnly = Annotated[bool, Option("--dry-run", help="Only check the files.")]
+Paths = Annotated[list[str], Argument(metavar="PATH...", help=PATHS_HELP)]
+TypeArgument = Annotated[str | None, Argument(metavar="[TYPE]", help="Such as artists; all if left out.")]
+Types = Annotated[
+    list[str] | None,
+    Option("--type", metavar="TYPE", help="Only this type; may be repeated. It also names a pipe's type."),
 ]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take only the first N records of each type.")]
+Partial = Annotated[bool, Option("--partial", help="This is an update: nothing is pruned because of it.")]
+Whole = Annotated[bool, Option("--whole", help="This is all of MusicBrainz, however small it is.")]
+AllowOlder = Annotated[
+    bool, Option("--allow-older", help="Go back to a dump that is older than the stored one.")
+]
+Rewrite = Annotated[bool, Option("--rewrite", help="Write even what is unchanged, to mend damaged rows.")]
+DatabaseUrl = Annotated[
+    str | None,
+    Option("--database", metavar="URL", help="In any form that libpq takes, in place of POSTGRES_*."),
+]
 
 
-def named_type(name: str | None) -> DataType | None:
-    if name is None:
-        return None
-    if data_type := find_data_type(name):
-        return data_type
-    raise UsageError(f"{name!r} is not a data type: use one of {_NAMES}")
+def named_types(names: Sequence[str] | None, possible: Mapping[str, DataType]) -> list[DataType]:
+    found: list[DataType] = []
+    for name in (part for text in names or () for part in text.split(",")):
+        data_type = find_any_type(name)
+        if name.strip().lower() == "all":
+            found += possible.values()
+        elif data_type and data_type.name in possible:
+            found.append(data_type)
+        else:
+            raise UsageError(f"{name!r} is not a data type here: use one of {', '.join(possible)}")
+    return list(dict.fromkeys(found))
 
 
-def named_or_all(name: str | None) -> list[DataType]:
-    return [data_type] if (data_type := named_type(name)) else list(DATA_TYPES.values())
+def named_or_all(name: str | None, possible: Mapping[str, DataType] = QUEUE_TYPES) -> list[DataType]:
+    return list(possible.values()) if name is None else named_types([name], possible)
+
+
+def loadable_types(*, core: bool) -> Mapping[str, DataType]:
+    return QUEUE_TYPES if core else ALL_TYPES
+
+
+def scope_of(*, partial: bool, whole: bool) -> Scope:
+    if partial and whole:
+        raise UsageError("--partial and --whole contradict each other")
+    return Scope.WHOLE if whole else Scope.UPDATE if partial else Scope.UNSTATED
+
+
+def settings_for(database_url: str | None, *, with_database: bool = True) -> Settings:
+    if database_url is None:
+        return load_settings(with_database=with_database)
+    from psycopg import ProgrammingError
+    from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+    text = database_url.strip()
+    try:
+        # As for psql, a bare word is the name of a database.
+        conninfo_to_dict(text := text if "=" in text or "://" in text else make_conninfo(dbname=text))
+    except ProgrammingError:  # whose message quotes the password
+        raise UsageError("--database should be such as postgresql://user@host/name, or dbname=name") from None
+    return replace(load_settings(with_database=False), database_url=text)

@@ -3,20 +3,20 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING
 
-from procs.errors import Failure, UsageError
+import msgspec
+
+from procs.runtime.errors import Failure, UsageError
+from procs.runtime.units import UNKNOWN, count_text
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
     from rich.table import Table
     from rich.text import Text
-
-UNKNOWN = "unknown"
 
 
 @cache
@@ -45,7 +45,7 @@ def complain(problem: object) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, default=asdict), flush=True)
+    print(json.dumps(document, default=msgspec.to_builtins), flush=True)
 
 
 def styled(text: object, style: str) -> "Text":
@@ -66,7 +66,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
         )
     for row in rows:
         made.add_row(
-            *(c if isinstance(c, Text) else count(c) if isinstance(c, int) else printable(c) for c in row)
+            *(
+                c if isinstance(c, Text) else count_text(c) if isinstance(c, int) else printable(c)
+                for c in row
+            )
         )
     return made
 
@@ -93,19 +96,6 @@ def confirm(question: str) -> None:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise Failure("Nothing was changed.")
-
-
-def count(value: float | None) -> str:
-    return UNKNOWN if value is None else f"{value:,.0f}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    minutes, seconds = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
 def moment(epoch_seconds: float | None) -> str:

@@ -1,62 +1,77 @@
-from typing import Annotated
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from procs.cli.options import DryRun, Json, TypeArgument, Yes, named_or_all
+from procs.cli.options import DatabaseUrl, DryRun, Json, TypeArgument, Yes, named_or_all, settings_for
 from procs.cli.output import confirm, print_json, progress_bars, say
-from procs.settings import load_settings
+
+if TYPE_CHECKING:
+    from db.imports.pruning import Plan
+
+_EXAMPLES = 10
 
 
 def prune(
     type_name: TypeArgument = None,
     yes: Yes = False,
     force: Annotated[bool, Option("--force", help="Allow more than 2 % of a table to go.")] = False,
+    database: DatabaseUrl = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Remove entities that the last complete import lacked.
+    """Remove the entities that the last whole dump lacked.
 
-    Exits with 1 if it refuses for some type.
+    Exits with 1 if it refuses for some type, or if PostgreSQL keeps an entity.
 
     Example: brainztableinator prune artists --yes
     """
-    from db import prune as pruning
-    from procs.database import open_database
+    from db import orphans
+    from db.imports import pruning
+    from procs.runtime.database import open_database
 
-    data_types = named_or_all(type_name)
-    with open_database(load_settings()) as database:
-        plans = {each.name: pruning.plan(database, each, force=force) for each in data_types}
-        for name, plan in plans.items():
-            verdict = (
-                f"refused: {plan.refusal}" if plan.refusal else f"{plan.vanished:,} of {plan.rows:,} would go"
-            )
-            say(f"{name}: {verdict}", "yellow" if plan.refusal else None, stderr=as_json)
-            for mbid, entity_name in plan.examples:
-                say(f"  {mbid}  {entity_name[:80]}", stderr=as_json)
+    results: dict[str, dict[str, Any]] = {}
+    with open_database(settings_for(database)) as opened:
+        with opened.reading() as connection:
+            stored = {each.name: each for each in orphans.stored_types(connection)}
+        plans = [pruning.plan(opened, each, force=force) for each in named_or_all(type_name, stored)]
+        for plan in plans:
+            examples = dict(islice(pruning.names(opened, plan), _EXAMPLES))
+            _describe(plan, examples, as_json=as_json)
+            results[plan.data_type.name] = {
+                "import_id": plan.whole and plan.whole.id,
+                "vanished": plan.vanished if plan.whole else None,
+                "removed": 0,
+                "refusal": plan.refusal,
+                "examples": examples,
+                **({"entities": dict(pruning.names(opened, plan))} if dry_run and as_json else {}),
+            }
 
-        removed = dict.fromkeys(plans, 0)
-        approved = {name: plan for name, plan in plans.items() if plan.vanished and not plan.refusal}
-        if approved and not dry_run:
-            if not yes:
-                confirm(f"Remove {sum(plan.vanished for plan in approved.values()):,} entities?")
-            with progress_bars() as bars:
-                for name, plan in approved.items():
-                    task = bars.add_task(name, total=plan.vanished, detail="")
-                    for gone in pruning.remove(database, plan):
-                        removed[name] += gone
-                        bars.advance(task, gone)
-            say(f"Removed {sum(removed.values()):,} entities.", stderr=as_json)
+        approved = [] if dry_run else [plan for plan in plans if plan.has_work]
+        if (total := sum(plan.vanished for plan in approved)) and not yes:
+            confirm(f"Remove {total:,} entities?")
+        with progress_bars() as bars:
+            for plan in approved:
+                name = plan.data_type.name
+                task = bars.add_task(name, total=plan.vanished, detail="")
+                outcome = pruning.remove(opened, plan, partial(bars.advance, task))
+                results[name] |= {"removed": outcome.removed, "kept": outcome.kept}
+                if outcome.problem:
+                    say(f"{name}: {outcome.problem}", "yellow", stderr=as_json)
+        if approved:
+            say(f"Removed {sum(each['removed'] for each in results.values()):,} entities.", stderr=as_json)
 
     if as_json:
-        print_json(
-            {
-                name: {
-                    "vanished": plan.vanished if plan.import_id else None,
-                    "removed": removed[name],
-                    "refusal": plan.refusal,
-                    "examples": dict(plan.examples),
-                }
-                for name, plan in plans.items()
-            }
-        )
-    raise Exit(1 if any(plan.refusal for plan in plans.values()) else 0)
+        print_json(results)
+    raise Exit(1 if any(each["refusal"] or each.get("kept") for each in results.values()) else 0)
+
+
+def _describe(plan: "Plan", examples: dict[str, str], *, as_json: bool) -> None:
+    name = plan.data_type.name
+    if plan.refusal:
+        say(f"{name}: refused: {plan.refusal}", "yellow", stderr=as_json)
+    elif plan.whole:
+        say(f"{name}: {plan.vanished:,} of {plan.rows:,} would go, by {plan.whole.title}", stderr=as_json)
+    for mbid, entity_name in examples.items():
+        say(f"  {mbid}  {entity_name[:80]}", stderr=as_json)

@@ -1,23 +1,42 @@
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from procs.cli.options import Json, Limit, TypeOption, named_type
-from procs.cli.output import print_json, say
-from procs.settings import load_settings
+from db.model.data_types import QUEUE_TYPES
+from procs.cli.options import (
+    AllowOlder,
+    CheckOnly,
+    Json,
+    Limit,
+    Partial,
+    Paths,
+    Types,
+    Whole,
+    named_types,
+    scope_of,
+)
+from procs.cli.output import complain, notify, print_json, say
+from procs.runtime.settings import Settings, load_settings
 
-PATHS_HELP = "Dump folders, archives, files of JSON lines, or - for standard input."
+if TYPE_CHECKING:
+    from procs.cli.watching import Summary
+
+USUAL_BACKLOG = 500_000
+FEED_MODULE = "procs.dumps.publishing.feed"
 
 
 def publish(
-    paths: Annotated[list[Path], Argument(metavar="PATH", help=PATHS_HELP)],
-    type_name: TypeOption = None,
+    paths: Paths,
+    types: Types = None,
     limit: Limit = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only check the files.")] = False,
+    partial: Partial = False,
+    whole: Whole = False,
+    allow_older: AllowOlder = False,
+    wait: Annotated[bool, Option("--wait", help="Return when the service has stored it all.")] = False,
+    dry_run: CheckOnly = False,
     max_backlog: Annotated[
         int, Option(min=1, metavar="N", help="Pause while a queue holds N messages.")
-    ] = 500_000,
+    ] = USUAL_BACKLOG,
     as_json: Json = False,
 ) -> None:
     """Send dump files, or files of messages, to the exchanges.
@@ -26,18 +45,49 @@ def publish(
 
     Example: brainztableinator publish ~/Downloads/20270102-001001
     """
-    from procs.forking import fork_server
+    from procs.runtime.forking import fork_server
 
-    settings = load_settings(with_database=False)
-    with fork_server("procs.dumps.feed"):  # first, so that its imports run beside ours
-        from procs.cli.publishing import find_and_announce, publish_visibly
-        from procs.dumps.feed import Options
+    wait = wait and not dry_run
+    settings, scope = load_settings(with_database=wait), scope_of(partial=partial, whole=whole)
+    with fork_server(FEED_MODULE):  # first, so that its imports run beside ours
+        from procs.cli.watching import find_and_announce, watch
+        from procs.dumps.finding import Wanted
+        from procs.dumps.options import ImportOptions
+        from procs.dumps.publishing.extraction import publish_sources
 
-        sources = find_and_announce(paths, named_type(type_name))
-        summary = publish_visibly(sources, Options(settings, limit, dry_run, max_backlog))
+        sources = find_and_announce(
+            paths, Wanted(QUEUE_TYPES.values(), named_types(types, QUEUE_TYPES)), settings
+        )
+        options = ImportOptions(limit, scope, allow_older, dry_run)
+        summary = watch(publish_sources(settings, sources, options, max_backlog))
+    is_stored = await_service(settings, summary) if wait else True
     if as_json:
-        print_json({"ok": summary.ok, "dry_run": dry_run, **summary.figures()})
+        stored = {"imports": {each.data_type.name: each.entry for each in summary.finished}} if wait else {}
+        print_json({"ok": summary.ok and is_stored, "dry_run": dry_run, **summary.figures(), **stored})
     else:
-        counts = ", ".join(f"{each.records:,} {name}" for name, each in summary.finished.items())
-        say(f"{'Checked' if dry_run else 'Published'} {counts or 'no file in full'}.")
-    raise Exit(0 if summary.ok else 1)
+        verb = "Checked" if dry_run else "Published and stored" if wait and is_stored else "Published"
+        say(f"{verb} {summary.list_records()}.")
+    raise Exit(0 if summary.ok and is_stored else 1)
+
+
+def await_service(settings: Settings, summary: "Summary") -> bool:
+    """Returns whether every record was stored."""
+    from db.model.imports import ImportState
+    from procs.dumps.publishing.awaiting import wait_until_stored
+    from procs.runtime.database import open_database
+
+    with open_database(settings, any_version=True) as database:
+        wait_until_stored(database, summary.finished, notify)
+    problems = []
+    for each in summary.finished:
+        name, entry = each.data_type.name, each.entry
+        assert entry
+        if entry.state is ImportState.OUTDATED:
+            problems.append(f"{name}: nothing changed, because {entry.reason}.")
+        if entry.dead_lettered:
+            problems.append(f"{name}: {entry.dead_lettered:,} were refused, and `dlq list {name}` says why.")
+        if entry.shortfall:
+            problems.append(f"{name}: {entry.shortfall:,} never arrived: publish them again.")
+    for problem in problems:
+        complain(problem)
+    return not problems

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from procs.errors import Failure, UsageError
-from procs.setting_kinds import log_level as parse_log_level
-from procs.settings import load_settings
+from procs.runtime.errors import Failure, UsageError
+from procs.runtime.setting_kinds import log_level as parse_log_level
+from procs.runtime.settings import load_settings
 
 
 def run(
@@ -27,8 +27,8 @@ def run(
         raise UsageError(f"--log-level should be {error}") from None
     settings = load_settings(os.environ | overrides)
 
-    from procs.forking import fork_server
     from procs.parent.listeners import listen_for_control, listen_for_http
+    from procs.runtime.forking import fork_server
 
     with (
         listen_for_http(settings) as http,
@@ -37,8 +37,8 @@ def run(
     ):
         import asyncio
 
-        from procs.logs import configure_logging
         from procs.parent.service import serve
+        from procs.runtime.logs import configure_logging
 
         configure_logging(settings.log_level)
         if reason := asyncio.run(serve(settings, http, control)):

@@ -5,37 +5,49 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from procs.cli.options import Json
-from procs.cli.output import UNKNOWN, console, count, duration, print_json, styled, table
-from procs.settings import load_settings
+from procs.cli.output import console, print_json, styled, table
+from procs.runtime.settings import load_settings
+from procs.runtime.units import UNKNOWN, count_text, duration_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+# The four counts are those of the latest import.
 _HEADINGS = [
-    *("Type", "State", ">Progress", ">Rate", ">Backlog", ">Time left"),
+    *("Type", "State", "Dump", ">Age", ">Progress", ">Rate", ">Backlog", ">Time left"),
     *(">Inserted", ">Updated", ">Unchanged", ">Dead letters", ">Restarts", ">Memory"),
 ]
-_WIDE_ENOUGH = 125
+_WIDE_ENOUGH = 160
+_COLOURS = {"good": "green", "quiet": "", "warn": "yellow", "bad": "red"}
 
 
 def status(
     watch: Annotated[bool, Option("--watch", "-w", help="Keep showing it, until Ctrl-C.")] = False,
-    url: Annotated[str | None, Option(help="The service, if not at HEALTH_HOST and HEALTH_PORT.")] = None,
+    url: Annotated[
+        str | None, Option(metavar="ADDRESS", help="The service, if not at HEALTH_HOST and HEALTH_PORT.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show what a running service is doing. Exits with 1 unless it is healthy.
+    """Show what a running service or load is doing. Exits with 1 unless it is healthy.
 
     Example: brainztableinator status --watch
     """
-    from procs.progress_client import fetch_progress
+    from procs.parent.web.client import fetch_progress
 
-    url = (url or "").strip().rstrip("/") or load_settings(with_database=False).health_url
-    url = url if "://" in url else f"http://{url}"
+    url = (url or "").strip().rstrip("/")
+    if url:
+        url, advice = url if "://" in url else f"http://{url}", "check that it is up, and --url"
+    else:
+        settings = load_settings(with_database=False)
+        url, advice = (
+            settings.health_url,
+            settings.advice_for_silence("HEALTH_HOST and HEALTH_PORT, or use --url"),
+        )
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(url, as_json)
+            _watch(url, advice, as_json)
         return
-    document = fetch_progress(url)
+    document = fetch_progress(url, advice)
     if as_json:
         print_json(document)
     else:
@@ -46,46 +58,54 @@ def status(
 def render(document: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
 
-    rows, notes = [], []
-    for name, entry in document["types"].items():
-        colour = "green" if entry["healthy"] else "red"
-        rows.append([name, styled(entry["state"], colour), *_figures(entry)])
-        if entry["reason"]:
-            notes.append(styled(f"{name}: {entry['reason']}", colour))
-        if entry["shortfall"]:
-            notes.append(styled(f"{name}: {entry['shortfall']:,} announced records never arrived", "yellow"))
-        if entry["vanished"]:
-            notes.append(styled(f"{name}: {entry['vanished']:,} no longer in MusicBrainz; see `prune`", ""))
-    overall = styled(document["status"], "green" if document["status"] == "healthy" else "red")
-    rows.append(["all", overall, *_figures(document["totals"])])
+    types = document["types"]
+    rows = [
+        [name, styled(entry["state"], _COLOURS[entry["tone"]]), *_figures(entry)]
+        for name, entry in types.items()
+    ]
+    remarks = [
+        styled(f"The service is {document['status']}.", "green" if document["status"] == "healthy" else "red")
+    ]
+    for remark in document["remarks"]:
+        whom = f"{', '.join(remark['types'])}: " if remark["types"] else ""
+        remarks.append(styled(whom + remark["text"], _COLOURS[remark["tone"]]))
     if console().width >= _WIDE_ENOUGH:
-        return Group(table(_HEADINGS, rows), *notes)
-    turned = zip((heading.lstrip(">") for heading in _HEADINGS), *rows, strict=True)
-    first, *names = next(turned)
-    return Group(table([first, *(f">{name}" for name in names)], turned), *notes)
+        return Group(table(_HEADINGS, rows), *remarks)
+    # On a narrow terminal the types are columns, four at a time.
+    tables: list[RenderableType] = []
+    for first in range(0, len(rows), 4):
+        turned = zip((heading.lstrip(">") for heading in _HEADINGS), *rows[first : first + 4], strict=True)
+        corner, *names = next(turned)
+        tables += [table([corner, *(f">{name}" for name in names)], turned), ""]
+    return Group(*tables, *remarks)
 
 
 def _figures(entry: dict[str, Any]) -> list[str]:
-    progress, memory = entry["progress"], entry["memory_bytes"]
+    latest = entry["imports"][0] if entry["imports"] else {}
+    memory, age, left = entry["memory_bytes"], entry["dump_age_seconds"], entry["eta_seconds"]
     return [
-        UNKNOWN if progress is None else f"{int(progress * 100)} %",
-        f"{count(entry['rate'])}/s",
-        count(entry["backlog"]),
-        duration(entry["eta_seconds"]),
-        *(count(entry[key]) for key in ("inserted", "updated", "unchanged", "dead_lettered", "restarts")),
+        entry["dump"] or "",
+        "" if age is None else duration_text(max(age, 0)),
+        entry["progress_text"],
+        f"{count_text(entry['rate'])}/s",
+        count_text(entry["backlog"]),
+        duration_text(left) if left else "",
+        *(count_text(latest[key]) if latest else "" for key in ("inserted", "updated", "unchanged")),
+        count_text(entry["dead_letter_backlog"]),
+        count_text(entry["restarts"]),
         UNKNOWN if memory is None else f"{memory / 1e6:.0f} MB",
     ]
 
 
-def _watch(url: str, as_json: bool) -> None:
+def _watch(url: str, advice: str, as_json: bool) -> None:
     from rich.live import Live
 
-    from procs.progress_client import ServiceUnreachable, fetch_progress
+    from procs.parent.web.client import ServiceUnreachable, fetch_progress
 
     with Live(console=console(), auto_refresh=False, redirect_stdout=False) as live:
         while True:
             try:
-                document = fetch_progress(url)
+                document = fetch_progress(url, advice)
                 view = render(document)
             except ServiceUnreachable as error:
                 document, view = {"status": "unreachable", "reason": str(error)}, styled(error, "red")

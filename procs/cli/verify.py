@@ -2,10 +2,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from procs.cli.options import Json, TypeArgument, named_or_all
+from procs.cli.options import DatabaseUrl, Json, TypeArgument, named_or_all, settings_for
 from procs.cli.output import console, print_json, progress_bars, say, table
-from procs.errors import Failure
-from procs.settings import load_settings
 
 if TYPE_CHECKING:
     from db.verify import Page
@@ -17,36 +15,40 @@ _EXAMPLES = 3
 def verify(
     type_name: TypeArgument = None,
     repair: Annotated[bool, Option("--repair", help="Mend what differs; safe beside the service.")] = False,
+    database: DatabaseUrl = None,
     as_json: Json = False,
 ) -> None:
     """Compare the tables with each record's `data`.
 
-    Covers columns, links and relationships. Exits with 1 if a difference remains.
+    Covers columns, links, relationships, and rows that belong to nothing.
+    Exits with 1 if a difference remains.
 
     Example: brainztableinator verify --repair
     """
+    from db.orphans import conditions, stored_types
     from db.verify import count_rows
-    from procs.database import open_database
-    from procs.verifying import verify_all
+    from procs.runtime.database import open_database
+    from procs.upkeep.verifying import verify_all
 
-    settings, data_types = load_settings(), named_or_all(type_name)
-    with open_database(settings) as database:
-        sizes = {data_type.name: count_rows(database, data_type) for data_type in data_types}
+    settings = settings_for(database)
+    with open_database(settings) as opened:
+        with opened.reading() as connection:
+            data_types = named_or_all(type_name, {each.name: each for each in stored_types(connection)})
+            orphan_tables = list(conditions(connection)) if type_name is None else []
+        sizes = {data_type.name: count_rows(opened, data_type) for data_type in data_types}
     types: dict[str, Any] = {
         name: dict.fromkeys(("checked", *_KINDS), 0) | {"examples": {}} for name in sizes
     }
     orphans = {}
     with progress_bars() as bars:
         tasks = {name: bars.add_task(name, total=size, detail=f"of {size:,}") for name, size in sizes.items()}
-        for event in verify_all(settings, data_types, repair=repair, with_orphans=type_name is None):
-            if isinstance(event, Failure):
-                raise event
-            subject, finding = event
-            if subject in types:
-                _add(types[subject], finding)
-                bars.advance(tasks[subject], finding.checked)
-            else:
-                orphans[subject.partition(".")[2]] = finding
+        for finding in verify_all(settings, data_types, orphan_tables, repair=repair):
+            subject = finding.job.subject
+            if isinstance(subject, str):
+                orphans[subject.partition(".")[2]] = finding.orphans
+            elif finding.page:
+                _add(types[subject.name], finding.page)
+                bars.advance(tasks[subject.name], finding.page.checked)
 
     unreadable = sum(entry["unreadable"] for entry in types.values())
     mendable = (
@@ -64,7 +66,7 @@ def verify(
                 else f"{mendable:,} differences: run `verify --repair`."
             )
         if unreadable:
-            say(f"{unreadable:,} rows without readable `data` were left alone: publish them again.")
+            say(f"{unreadable:,} rows without readable `data` were left alone: import them again.")
         if not mendable and not unreadable:
             say("The tables agree with `data`.", "green")
     raise Exit(0 if exact else 1)

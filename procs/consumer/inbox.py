@@ -1,43 +1,13 @@
 """Deliveries that wait to be written, and the decision when they make a batch."""
 
 from collections import deque
-from typing import Any
 
-from db.errors import BadMessage
-from db.messages import HEAD, MARKER, Marker, decode, probable_mbid
-from db.writer import Message
-from procs.broker.dead_letter_format import REPLAYED, refused_at, whole_number
+from procs.consumer.deliveries import Delivery
 
 BATCH_BYTES = 8 * 2**20
-
-
-class Delivery(Message, gc=False, eq=False):
-    tag: int = 0
-    received_at: float = 0.0
-    returns: int = 0  # how often it went back to the queue
-    marker: Marker | None = None
-    dead_letter_headers: dict[str, Any] | None = None
-
-
-def read_delivery(tag: int, redelivered: bool, headers: Any, body: bytes, now: float) -> Delivery:
-    delivery = Delivery(body, None, redelivered, tag=tag, received_at=now)
-    if headers:
-        delivery.returns = whole_number(headers, "x-delivery-count") if redelivered else 0
-        if REPLAYED in headers:
-            delivery.repeated, delivery.first_refused_at = True, refused_at(headers)
-    return delivery
-
-
-def identify(delivery: Delivery) -> None:
-    """Find its MBID, or that it is a marker, or why it is neither."""
-    try:
-        head = decode(HEAD, delivery.body)
-        if head.is_record:
-            delivery.mbid = head.valid_mbid()
-        else:
-            delivery.marker = decode(MARKER, delivery.body)
-    except BadMessage as bad:
-        delivery.refusal, delivery.mbid = bad.with_traceback(None), probable_mbid(delivery.body)
+# Some redelivered messages may have been stored already. They are taken together, once no more have come for
+# this long, so that an older version among them is superseded and never written.
+_REDELIVERY_SECONDS = 0.1
 
 
 class Inbox:
@@ -64,21 +34,43 @@ class Inbox:
         """None when there is nothing to write."""
         if not self._waiting:
             return None
-        if no_more_coming or self._markers or len(self) >= self._batch_size or self.bytes >= BATCH_BYTES:
+        oldest, newest = self._waiting[0], self._waiting[-1]
+        if no_more_coming or self.bytes >= BATCH_BYTES:
             return 0
-        return max(self._waiting[0].received_at + self._flush_interval - now, 0)
+        if oldest.route.is_redelivered:
+            return (
+                max(newest.received_at + _REDELIVERY_SECONDS - now, 0) if newest.route.is_redelivered else 0
+            )
+        if self._markers or len(self) >= self._batch_size:
+            return 0
+        return max(oldest.received_at + self._flush_interval - now, 0)
 
     def take(self) -> list[Delivery]:
-        """One marker, or the records up to the next marker or limit."""
-        waiting, batch = self._waiting, [self._waiting.popleft()]
-        size = len(batch[0].body)
-        if batch[0].marker:
+        """One marker, or the records up to the next marker, limit or change of route."""
+        waiting = self._waiting
+        first = waiting.popleft()
+        batch, size = [first], len(first.body)
+        if first.marker:
             self._markers -= 1
         else:
-            for _ in range(min(len(waiting), self._batch_size - 1)):
-                if size >= BATCH_BYTES or waiting[0].marker:
+            route = first.route
+            for _ in range(len(waiting) if route.is_redelivered else min(len(waiting), self._batch_size - 1)):
+                following = waiting[0]
+                is_other_route = following.route is not route and following.route != route
+                if size >= BATCH_BYTES or following.marker or is_other_route:
                     break
-                size += len(waiting[0].body)
+                size += len(following.body)
                 batch.append(waiting.popleft())
         self.bytes -= size
         return batch
+
+    def take_up_to(self, marker: Delivery) -> list[Delivery]:
+        taken: list[Delivery] = []
+        while not taken or taken[-1] is not marker:
+            taken += self.take()
+        return taken
+
+    def redelivered_markers(self) -> list[Delivery]:
+        if not (self._markers and self._waiting[0].route.is_redelivered):
+            return []
+        return [each for each in self._waiting if each.marker and each.route.is_redelivered]

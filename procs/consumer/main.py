@@ -3,18 +3,19 @@
 import asyncio
 import faulthandler
 import gc
+import os
 import signal
 import sys
 from multiprocessing.connection import Connection
 
-from db.data_types import DATA_TYPES
 from db.errors import IncompatibleDatabase
-from procs.board import Slot
-from procs.consumer.consumer import Consumer
-from procs.consumer.reporter import Reporter
-from procs.forking import die_with_parent
-from procs.logs import configure_logging, log
-from procs.settings import Settings
+from db.model.data_types import QUEUE_TYPES
+from procs.consumer.consumer import Consumer, WriteHung
+from procs.runtime.board import Slot
+from procs.runtime.forking import die_with_parent
+from procs.runtime.logs import configure_logging, flush_log, log
+from procs.runtime.reporter import Reporter
+from procs.runtime.settings import Settings
 
 WAKE_SIGNAL = signal.SIGUSR2
 STACKS_SIGNAL = signal.SIGUSR1
@@ -28,14 +29,22 @@ def run_consumer(settings: Settings, type_name: str, slot: Slot, stacks: Connect
     faulthandler.register(STACKS_SIGNAL, stacks.fileno())
     # A writer that waits for the interpreter leaves PostgreSQL idle.
     sys.setswitchinterval(0.001)
-    reporter = Reporter(slot, stacks.fileno())
+    reporter = Reporter(slot)
+    status = 1
     try:
-        asyncio.run(_serve(Consumer(settings, DATA_TYPES[type_name], reporter), delay))
+        asyncio.run(_serve(Consumer(settings, QUEUE_TYPES[type_name], reporter), delay))
+        status = 0
     except IncompatibleDatabase as error:
-        reporter.give_up(str(error), fatal=True)
+        reporter.note_exit(str(error), is_fatal=True)
+    except WriteHung as error:
+        faulthandler.dump_traceback(stacks.fileno())
+        reporter.note_exit(str(error), is_fatal=False)
     except Exception as error:
         log.critical("💥 Crashed", exc_info=True)
-        reporter.give_up(f"crashed: {type(error).__name__}")
+        reporter.note_exit(f"crashed: {type(error).__name__}", is_fatal=False)
+    finally:
+        flush_log()
+        os._exit(status)  # without waiting for a thread that may never return
 
 
 async def _serve(consumer: Consumer, delay: float) -> None:

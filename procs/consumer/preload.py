@@ -3,11 +3,11 @@
 import gc
 import signal
 
-from db.data_types import DATA_TYPES
-from db.records import record_mapper
+from db.model.data_types import QUEUE_TYPES
+from db.model.records import record_mapper
 from procs.consumer.main import SIGNALS
 
-for _data_type in DATA_TYPES.values():
+for _data_type in QUEUE_TYPES.values():
     record_mapper(_data_type)
 
 # Held back until a consumer has its handlers. The fork server itself ends with the parent.

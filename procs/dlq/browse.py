@@ -3,11 +3,12 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from procs.broker.connection import connect
 from procs.broker.topology import Topology
 from procs.dlq.letters import Letter, Scan, Selection, scan
-from procs.settings import Settings
+from procs.runtime.settings import Settings
 
 _MOST_GROUPS = 200
 
@@ -46,6 +47,21 @@ async def first_letters(settings: Settings, type_name: str, selection: Selection
             if len(found) >= most:
                 break
     return found[:most]
+
+
+async def write_messages(
+    settings: Settings, type_name: str, selection: Selection, most: int | None, file: BinaryIO
+) -> int:
+    """One body a line. In JSON, a line end can only be white space."""
+    written = 0
+    async with _scanning(settings, type_name) as reading:
+        async for page in reading.pages():
+            for letter in filter(selection.includes, page):
+                if written == most:
+                    return written
+                file.write(b" ".join(letter.body.splitlines()) + b"\n")
+                written += 1
+    return written
 
 
 async def purge(settings: Settings, type_name: str, selection: Selection, among_first: int) -> int:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from db.messages import probable_mbid
-from procs.broker import dead_letter_format
+from db.model.envelopes import Position
+from db.model.messages import probable_mbid
+from procs.broker import headers as amqp_headers
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused
 from procs.broker.topology import look_at
-from procs.errors import Failure
-from procs.waiting import wait_for_event
+from procs.runtime.errors import Failure
+from procs.runtime.waiting import wait_for_event
 
 _PAGE_LETTERS = 1000
 _PAGE_BYTES = 4 * 2**20
@@ -27,11 +28,15 @@ class Letter:
 
     @property
     def reason(self) -> str:
-        return dead_letter_format.reason_of(self.headers)
+        return amqp_headers.reason_of(self.headers)
 
     @property
     def refused_at(self) -> float | None:
-        return dead_letter_format.refused_at(self.headers)
+        return self.position.time or None
+
+    @property
+    def position(self) -> Position:
+        return amqp_headers.position_of(self.headers)
 
     @cached_property
     def mbid(self) -> str | None:

@@ -1,1 +1,1 @@
-"""From dump files to published messages."""
+"""Dump files and downloads as a source of records."""

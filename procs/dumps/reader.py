@@ -1,106 +1,189 @@
-"""From a source's lines to messages that the service will take, whether it holds a dump or messages."""
+"""From whole lines to envelopes, whether the file holds a dump or messages."""
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import msgspec
 from msgspec import Raw
 
-from db.data_types import DATA_TYPES
-from db.errors import BadMessage
-from db.messages import HEAD, decode, record_decoder
+from db.model.data_types import QUEUE_TYPES, DataType
+from db.model.envelopes import Envelope
+from db.model.errors import BadMessage
+from db.model.messages import HEAD, decode, probable_mbid, record_decoder
+from procs.dumps.errors import Unreadable
+from procs.dumps.lines import LostLine, Text, split
 from procs.dumps.sources import Source
-from procs.dumps.streams import LONGEST_LINE, BadFile, read_lines
 from procs.dumps.translate import translator
 
 _MOST_BAD_FIRST_LINES = 100
+_RUN_LINES = 2000
 _KEYS = msgspec.json.Decoder(dict[str, Raw])
 _MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
+_MESSAGE_FIELDS = {each.entity: {field.name for field in each.fields} for each in QUEUE_TYPES.values()}
 _MESSAGE_KEYS = {"sha256", "mbid", "external_links", "life_span", "begin_date", "end_date"} | {
-    field.name for each in DATA_TYPES.values() for field in each.fields if "_" in field.name
+    name for names in _MESSAGE_FIELDS.values() for name in names if "_" in name
 } - {"begin_area", "end_area"}  # as dumps before 2024 spell them too
 # Keys that only one kind of entity has in a dump.
 _TELLTALES = {
-    "artist": ("gender", "gender-id", "begin-area", "begin_area"),
-    "label": ("label-code",),
-    "release-group": ("primary-type", "secondary-types"),
-    "release": ("media", "barcode", "status", "release-group", "label-info"),
-    "recording": ("video", "isrcs", "length"),
-    "work": ("iswcs", "languages"),
-    "place": ("coordinates", "address"),
-    "event": ("cancelled", "setlist"),
-    "area": ("iso-3166-1-codes", "iso-3166-2-codes"),
-    "instrument": ("description",),
+    "artist": {"gender", "gender-id", "begin-area", "begin_area"},
+    "label": {"label-code"},
+    "release-group": {"primary-type", "secondary-types"},
+    "release": {"media", "barcode", "status", "release-group", "label-info"},
+    "recording": {"video", "isrcs", "length"},
+    "work": {"iswcs", "languages"},
+    "place": {"coordinates", "address"},
+    "event": {"cancelled", "setlist"},
+    "area": {"iso-3166-1-codes", "iso-3166-2-codes"},
+    "instrument": {"description"},
 }
+
+
+class Format(Enum):
+    DUMP = auto()
+    MESSAGES = auto()
+
+
+@dataclass(frozen=True)
+class BadLine:
+    number: int
+    reason: str
+    mbid: str | None = None
 
 
 @dataclass
 class Run:
-    """What came of some consecutive lines."""
+    """What came of some consecutive lines. A bad line gives a refused envelope."""
 
-    position: int = 0
-    messages: list[tuple[int, bytes]] = field(default_factory=list)  # line number and body
-    bad_lines: list[tuple[int, str]] = field(default_factory=list)
+    envelopes: list[Envelope] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # each envelope's line
+
+    def cut_to(self, most: int) -> bool:
+        """Keep the lines up to that many good ones. Returns whether there were as many."""
+        good = [at for at, envelope in enumerate(self.envelopes) if not envelope.refusal]
+        if len(good) < most:
+            return False
+        end = good[most - 1] + 1
+        del self.envelopes[end:], self.numbers[end:]
+        return True
+
+    def by_kind(self) -> list[list[Envelope]]:
+        """Stretches of envelopes that all have a catalogue, or all have none. Bad lines go with either."""
+        stretches: list[list[Envelope]] = [[]]
+        kind = None
+        for envelope in self.envelopes:
+            if not envelope.refusal:
+                if kind is (envelope.catalogue is None):
+                    stretches.append([])
+                kind = envelope.catalogue is not None
+            stretches[-1].append(envelope)
+        return stretches
+
+    def bad_lines(self) -> list[BadLine]:
+        pairs = zip(self.numbers, self.envelopes, strict=True)
+        return [BadLine(number, each.refusal.reason, each.mbid) for number, each in pairs if each.refusal]
 
 
-def read_messages(source: Source, longest: int = LONGEST_LINE) -> Iterator[Run]:
-    """Raises BadFile. Bad first lines are held back until a good one shows that the format is right."""
-    decoder, convert = record_decoder(source.data_type), None
-    # Files of messages are named in the plural.
-    is_plural = source.data_type.name in source.path.name.lower().replace("_", "-")
-    by_name: Callable[[bytes], bytes] = bytes if is_plural else translator(source.data_type)
-    run, number, any_good = Run(), 0, False
-    for lines, run.position in read_lines(source, longest):
-        for line in lines:
-            number += 1
-            try:
-                if line is None:
-                    raise BadMessage(f"longer than the limit of {longest:,} bytes")
-                if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
-                    continue
-                shown = convert or _recognize(source, line)
-                body = (shown or by_name)(line)
-                if (head := decode(HEAD, body)).is_record:  # we send markers of our own
-                    head.valid_mbid()
-                    decode(decoder, body)
-                    run.messages.append((number, body))
-                    any_good, convert = True, shown
-            except BadMessage as bad:
-                run.bad_lines.append((number, bad.reason))
-                if not any_good and len(run.bad_lines) >= _MOST_BAD_FIRST_LINES:
-                    raise _wrong_format(source, run) from None
-        if any_good:
-            lines.clear()
+@dataclass
+class Reader:
+    """Reads one source's texts in their order. A copy can go on in another process."""
+
+    data_type: DataType
+    likely_format: Format  # for the lines that come before any that shows it
+    with_catalogue: bool = False
+    validates: bool = False  # also find what only ingest would otherwise refuse
+    format: Format | None = None
+    lines: int = 0  # so far
+    has_good_line: bool = False
+    first_bad_lines: list[BadLine] = field(default_factory=list)  # those before any good one
+
+    @classmethod
+    def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> "Reader":
+        data_type = source.data_type
+        is_plural = data_type.name in source.location.name.lower().replace(
+            "_", "-"
+        )  # as files of messages are
+        likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
+        return cls(data_type, likely, with_catalogue, validates)
+
+    def read(self, text: Text) -> Iterator[Run]:
+        """Raises Unreadable if the file is not what it should be."""
+        if isinstance(text, LostLine):
+            self.lines += 1
+            yield Run([self._refuse(BadMessage(text.reason), None)], [self.lines])
+            return
+        if text.isspace():
+            self.lines += text.count(b"\n") or text.count(b"\r")
+            return
+        run = Run()
+        lines = split(text)
+        lines.reverse()  # so that each is freed when it has been read
+        del text
+        while lines:
+            line = lines.pop().removeprefix(codecs.BOM_UTF8)
+            self.lines += 1
+            if line and not line.isspace() and (envelope := self._read_line(line)):
+                run.envelopes.append(envelope)
+                run.numbers.append(self.lines)
+                if len(run.numbers) == _RUN_LINES:
+                    yield run
+                    run = Run()
+        if run.numbers:
             yield run
-            run = Run()
-    if not any_good:
-        raise _wrong_format(source, run)
 
+    def require_records(self) -> None:
+        """Call this after the last text."""
+        if not self.has_good_line:
+            raise self._wrong_format()
 
-def _recognize(source: Source, line: bytes) -> Callable[[bytes], bytes] | None:
-    """How to make messages of this file's lines; None if this one does not show their format."""
-    entry, wanted = decode(_KEYS, line), source.data_type
-    is_message = bytes(entry.get("type", b"")) in _MESSAGE_KINDS or b'"target_mbid"' in line
-    if is_message or not _MESSAGE_KEYS.isdisjoint(entry):
-        fields = {each.entity: {field.name for field in each.fields} for each in DATA_TYPES.values()}
-        shared = {entity: len(names.intersection(entry)) for entity, names in fields.items()}
-        convert: Callable[[bytes], bytes] = bytes
-    elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
-        shared = {entity: sum(key in entry for key in keys) for entity, keys in _TELLTALES.items()}
-        convert = translator(wanted)
-    else:
-        return None
-    if shared[likeliest := max(shared, key=shared.__getitem__)] > shared[wanted.entity]:
-        raise BadFile(f"{source} is of the wrong entity: it holds {likeliest}s, not {wanted.name}")
-    return convert
+    def _read_line(self, line: bytes) -> Envelope | None:
+        """None for a marker: we make our own."""
+        try:
+            shown = self.format or self._recognize(line)
+            if (shown or self.likely_format) is Format.DUMP:
+                envelope = translator(self.data_type, with_catalogue=self.with_catalogue)(line)
+            elif (head := decode(HEAD, line)).is_record:
+                envelope = Envelope(line.strip(), head.valid_mbid())
+            else:
+                return None
+            if self.validates or not self.has_good_line:
+                decode(record_decoder(self.data_type), envelope.body)
+        except BadMessage as bad:
+            return self._refuse(bad.with_traceback(None), probable_mbid(line))
+        except MemoryError:
+            return self._refuse(BadMessage("too long for the memory that is left"), None)
+        self.format, self.has_good_line = shown, True
+        return envelope
 
+    def _refuse(self, refusal: BadMessage, mbid: str | None) -> Envelope:
+        if not self.has_good_line:
+            self.first_bad_lines.append(BadLine(self.lines, refusal.reason))
+            if len(self.first_bad_lines) >= _MOST_BAD_FIRST_LINES:
+                raise self._wrong_format()
+        return Envelope(b"", mbid, refusal)
 
-def _wrong_format(source: Source, run: Run) -> BadFile:
-    if not run.bad_lines:
-        return BadFile(f"{source} holds no records")
-    number, reason = run.bad_lines[0]
-    return BadFile(
-        f"{source} has the wrong format: it should hold one JSON {source.data_type.entity} a line,"
-        f" as MusicBrainz's JSON dumps do (line {number}: {reason})"
-    )
+    def _recognize(self, line: bytes) -> Format | None:
+        """None if this line does not show the file's format."""
+        entry = decode(_KEYS, line)
+        is_message = bytes(entry.get("type", b"")) in _MESSAGE_KINDS or b'"target_mbid"' in line
+        if is_message or not _MESSAGE_KEYS.isdisjoint(entry):
+            shown, signs = Format.MESSAGES, _MESSAGE_FIELDS
+        elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
+            shown, signs = Format.DUMP, _TELLTALES
+        else:
+            return None
+        matches = {entity: len(keys.intersection(entry)) for entity, keys in signs.items()}
+        likeliest = max(matches, key=matches.__getitem__)
+        if matches[likeliest] > matches.get(self.data_type.entity, 0):
+            raise Unreadable(f"of the wrong entity: it holds {likeliest}s, not {self.data_type.name}")
+        return shown
+
+    def _wrong_format(self) -> Unreadable:
+        if not self.first_bad_lines:
+            return Unreadable("empty: it holds no records")
+        first = self.first_bad_lines[0]
+        return Unreadable(
+            f"in the wrong format: it should hold one JSON {self.data_type.entity} a line,"
+            f" as MusicBrainz's JSON dumps do (line {first.number}: {first.reason})"
+        )

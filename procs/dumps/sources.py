@@ -1,97 +1,115 @@
-"""From the paths that a user names to the files to read, each with its type and checksum."""
+"""A file or download to read, and the imports that several of them make."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from db.data_types import DATA_TYPES, DataType, find_data_type
-from procs.errors import UsageError
+from db.model.data_types import DataType, find_any_type
+from db.model.versions import DumpVersion
+from procs.dumps.locations import Location
+from procs.runtime.errors import UsageError
 
-STDIN = Path("-")
-_SUFFIXES = re.compile(r"(\.(tar|jsonl|ndjson|json|txt))*(\.(xz|gz|txz|tgz))?$", re.IGNORECASE)
+# Those that we cannot read are among them, so that such a file is refused and not passed over.
+_SUFFIX = "tar|jsonl|ndjson|json|txt|xz|gz|txz|tgz|zst|zstd|tzst|bz2|tbz2|zip|7z|lz4|lzma|part|crdownload"
+# What wget, browsers and file managers add to the name of a second copy.
+_COPY = r"\.\d+|\s*\(\d+\)|-\d+|[ -]+copy(?: \d+)?"
+_ENDINGS = re.compile(rf"(?:\.(?:{_SUFFIX})|{_COPY})*$", re.IGNORECASE)
 _SUM = re.compile(r"([0-9a-fA-F]{64})\s+\*?(?:.*/)?(.+)")
-_DUMP_NAME = re.compile(r"\d{8}-\d{6}")
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    location: Location
     data_type: DataType
     size: int | None = None
     sha256: str | None = None
+    version: DumpVersion | None = None  # as far as it is known before reading
+    schema_number: int | None = None
+    text_size: int | None = None  # unpacked, if that is known
+    identity: str | None = None  # the same only for the same content; None for a pipe
 
     def __str__(self) -> str:
-        return "standard input" if self.path == STDIN else str(self.path)
+        return str(self.location)
+
+    def likely_text_size(self, ratio: int) -> int:
+        """`ratio` is by how much it unpacks, if its name says that it is packed."""
+        is_packed = self.location.name.lower().endswith(("xz", "gz"))
+        return (self.size or 0) * (ratio if is_packed else 1)
+
+
+@dataclass
+class Parts:
+    """The sources of one import: of one type, and from one dump."""
+
+    data_type: DataType
+    sources: list[Source] = field(default_factory=list)
 
     @property
-    def dump_name(self) -> str | None:
-        return next(filter(_DUMP_NAME.fullmatch, reversed(self.path.absolute().parts)), None)
+    def version(self) -> DumpVersion | None:
+        return self.sources[0].version
+
+    @property
+    def size(self) -> int | None:
+        sizes = [source.size for source in self.sources]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def is_older_than(self, other: "Parts") -> bool:
+        return bool(self.version and other.version and self.version.is_older_than(other.version))
 
 
-def find_sources(paths: Sequence[Path], only: DataType | None) -> tuple[list[Source], list[str]]:
-    """The sources in the order given, and the names of the files that were passed over."""
-    sources: dict[Path, Source] = {}
-    passed_over = []
-    for path in paths:
-        if path != STDIN and path.is_dir():
-            files = _files_in(path)
-            found = _choose(path, files, only)
-            passed_over += [file.name for file in files if file not in found]
-        elif path != STDIN and not path.exists():
-            raise UsageError(f"{path}: no such file or folder")
-        elif data_type := only or _type_of(path):
-            found = {path: data_type}
-        else:
-            name = "Standard input" if path == STDIN else f"The name of {path}"
-            raise UsageError(f"{name} does not say what it holds: add --type {'|'.join(DATA_TYPES)}")
-        for file, data_type in found.items():
-            sources.setdefault(file.resolve(), _describe(file, data_type))
-    return list(sources.values()), passed_over
+def type_named_by(file_name: str) -> DataType | None:
+    return find_any_type(_ENDINGS.sub("", file_name.strip(), count=1))
 
 
-def _type_of(path: Path) -> DataType | None:
-    return find_data_type(_SUFFIXES.sub("", path.name.strip()))
+def version_named_by(location: Location) -> DumpVersion | None:
+    return next(filter(None, map(DumpVersion.from_name, reversed(location.folders))), None)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Its own files, and those of archives that were unpacked in it or in a folder each."""
-    unpacked = [path for path in [*folder.glob("*"), *folder.glob("*/*")] if path.name.lower() == "mbdump"]
-    return sorted(file for place in [folder, *unpacked] for file in place.glob("*") if not file.is_dir())
+def parse_checksums(content: bytes, origin: object) -> dict[str, str]:
+    """From a SHA256SUMS file: each file's name in small letters, and its hash."""
+    try:
+        lines = list(filter(None, map(str.strip, content.decode("utf-8-sig").splitlines())))
+    except UnicodeDecodeError:
+        raise UsageError(f"{origin} is not UTF-8 text: download it again") from None
+    if not lines:
+        raise UsageError(f"{origin} is empty: download it again, or remove it")
+    checksums = {}
+    for line in lines:
+        if listed := _SUM.fullmatch(line):
+            checksums[listed[2].lower()] = listed[1].lower()
+        elif not line.startswith("#"):
+            raise UsageError(f"{origin} has a line that is not `HASH *FILE`: download it again")
+    return checksums
 
 
-def _choose(folder: Path, files: list[Path], only: DataType | None) -> dict[Path, DataType]:
-    by_type: dict[DataType, Path] = {}
-    for file in files:
-        data_type = _type_of(file)
-        if data_type and only in (None, data_type) and by_type.setdefault(data_type, file) != file:
-            raise UsageError(
-                f"Both {by_type[data_type]} and {file} hold {data_type.name}: name the one to use."
-            )
-    if not by_type:
-        example = (only or DATA_TYPES["artists"]).entity
-        raise UsageError(f"{folder} holds no dump file, such as {example}.tar.xz or {example}.jsonl")
-    return {file: data_type for data_type, file in by_type.items()}
+def as_dumps(sources: Iterable[Source]) -> list[list[Parts]]:
+    """The dumps, oldest first, each as one import a type. Those of unknown age keep their order."""
+    grouped: dict[object, Parts] = {}
+    for source in sources:
+        key = (source.data_type, source.version, source.location.folders)
+        grouped.setdefault(key, Parts(source.data_type)).sources.append(source)
+    waiting = list(grouped.values())
+    dumps: list[list[Parts]] = []
+    while waiting:
+        rivals = [each for each in waiting if each.data_type is waiting[0].data_type]
+        oldest = next((each for each in rivals if not any(r.is_older_than(each) for r in rivals)), rivals[0])
+        waiting.remove(oldest)
+        _dump_for(oldest, dumps).append(oldest)
+    return dumps
 
 
-def _describe(path: Path, data_type: DataType) -> Source:
-    if path == STDIN or not path.is_file():
-        return Source(path, data_type)
-    return Source(path, data_type, path.stat().st_size, _listed_checksum(path))
+def _dump_for(parts: Parts, dumps: list[list[Parts]]) -> list[Parts]:
+    """The first after its type's last import that is of the same age, or else a new one."""
+    has_type = [any(each.data_type is parts.data_type for each in dump) for dump in dumps]
+    first_free = max((at + 1 for at, taken in enumerate(has_type) if taken), default=0)
+    for dump in dumps[first_free:]:
+        if _age(dump[0]) == _age(parts):
+            return dump
+    dumps.append([])
+    return dumps[-1]
 
 
-def _listed_checksum(path: Path) -> str | None:
-    for sums in path.parent.glob("*"):
-        if sums.name.lower() in ("sha256sums", "sha256sums.txt"):
-            try:
-                lines = list(filter(None, map(str.strip, sums.read_text(encoding="utf-8-sig").splitlines())))
-            except UnicodeDecodeError:
-                raise UsageError(f"{sums} is not UTF-8 text: download it again") from None
-            if not lines:
-                raise UsageError(f"{sums} is empty: download it again, or remove it")
-            for line in lines:
-                if not (listed := _SUM.fullmatch(line)) and not line.startswith("#"):
-                    raise UsageError(f"{sums} has a line that is not `HASH *FILE`: download it again")
-                if listed and listed[2].lower() == path.name.lower():
-                    return listed[1].lower()
-    return None
+def _age(parts: Parts) -> object:
+    """Not the time of packing, which differs between the archives of one dump."""
+    version = parts.version
+    return version and (version.sequence, version.started_at, version.is_hourly)

@@ -1,141 +1,172 @@
-"""From a line of a MusicBrainz JSON dump to a message. Only the fields that we keep are decoded."""
+"""From a line of a MusicBrainz JSON dump to an envelope. Only the fields that we keep are decoded."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from types import GenericAlias
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
 
-from db.data_types import DataType
-from db.errors import BadMessage
-from db.messages import ANYTHING, LifeSpan, decode
+from db.model.catalogue import Area, Reads, Reference, Shape
+from db.model.data_types import DataType
+from db.model.digests import digest, encode_canonically, exact_number
+from db.model.dump_relations import DumpRelation
+from db.model.envelopes import CatalogueEntry, Envelope
+from db.model.errors import BadMessage
+from db.model.messages import ANYTHING, LifeSpan, decode, is_mbid
 
-_TARGETS = (
-    *("area", "artist", "event", "genre", "instrument", "label", "place"),
-    *("recording", "release", "release_group", "series", "work"),
-)
-
-
-class _Named(Struct, gc=False):
-    name: str | None = None
-
-
-class _Target(Struct, gc=False):
-    id: str | None = None
-    resource: str | None = None
+# Raise this when the catalogue's mapping changes: each line is then written again when it next comes.
+CATALOGUE_VERSION = 1
+# Dumps before 2024 spell two keys in this way as well.
+_OLD_KEYS = {"old_begin_area": "begin_area", "old_end_area": "end_area"}
+_KNOWN_TARGETS = frozenset(DumpRelation.__struct_fields__)
+_pack = msgspec.msgpack.Encoder().encode
 
 
-def _struct(name: str, fields: dict[str, Any]) -> Any:
-    """All fields optional, under the dump's own keys."""
-    attributes = {f"_{key.replace('-', '__')}": key for key in fields}
-    specs = [(attribute, fields[key] | None, None) for attribute, key in attributes.items()]
-    return msgspec.defstruct(name, specs, rename=attributes, gc=False)
+@dataclass(frozen=True)
+class _Origin:
+    """Where a line has a field of the message."""
+
+    reads: Reads
+    value: Callable[[Any], Any]
 
 
-_Relation = _struct(
-    "Relation",
-    dict.fromkeys(("type", "target-type", "direction", "begin", "end"), str)
-    | {"attributes": list[Raw], "ended": bool}
-    | dict.fromkeys(("url", *_TARGETS), _Target),
-)
+def _as_is(key: str, kind: Any = str) -> _Origin:
+    return _Origin({key: kind}, attrgetter(key))
 
 
-def _as_is(value: Any) -> Any:
-    return value
+def _name_of_area(key: str) -> _Origin:
+    keys = [key, f"old_{key}"] if f"old_{key}" in _OLD_KEYS else [key]
+
+    def value(line: Any) -> str | None:
+        area = getattr(line, keys[0]) or getattr(line, keys[-1])
+        return area.name if area else None
+
+    return _Origin(dict.fromkeys(keys, Area), value)
 
 
-def _name_of(area: _Named | None) -> str | None:
-    return area.name if area else None
-
-
-# Each message field: the dump's keys for it, their type, and how to convert the value.
-_Origin = tuple[tuple[str, ...], Any, Callable[[Any], Any]]
-_ORIGINS: dict[str, _Origin] = {
-    "mb_type": (("primary-type", "type"), str, _as_is),
-    "area": (("area",), _Named, _name_of),
-    "begin_area": (("begin-area", "begin_area"), _Named, _name_of),
-    "end_area": (("end-area", "end_area"), _Named, _name_of),
-    "label_code": (("label-code",), int, _as_is),
-    "life_span": (("life-span",), LifeSpan, lambda span: span or LifeSpan()),
-    "release_group_mbid": (("release-group",), _Target, lambda group: group and group.id),
-    **{
-        name: ((name.replace("_", "-"),), list[Raw], _as_is)
-        for name in ("aliases", "tags", "secondary_types")
-    },
+# Any other field is text, under its hyphenated name.
+_ORIGINS = {
+    "mb_type": _Origin({"primary_type": str, "type": str}, lambda line: line.primary_type or line.type),
+    "area": _name_of_area("area"),
+    "begin_area": _name_of_area("begin_area"),
+    "end_area": _name_of_area("end_area"),
+    "label_code": _as_is("label_code", int),
+    "life_span": _Origin({"life_span": LifeSpan}, lambda line: line.life_span or LifeSpan()),
+    "release_group_mbid": _Origin(
+        {"release_group": Reference}, lambda line: line.release_group and line.release_group.id
+    ),
+    "aliases": _as_is("aliases", list[Any]),
+    "tags": _as_is("tags", list[Any]),
+    "secondary_types": _as_is("secondary_types", list[Any]),
 }
 
 
-@cache
-def translator(data_type: DataType) -> Callable[[bytes], bytes]:
-    """A function from a dump's line to its message; it raises BadMessage."""
-    names = [field.name for field in data_type.fields] + ["life_span"] * data_type.has_life_span
-    [discogs_field] = [name for name in names if name.startswith("discogs_")]
-    discogs_url = re.compile(
-        rf"(?:^|[/.])discogs\.com/{discogs_field.split('_')[1]}/([0-9]{{1,18}})(?:[-/?#]|$)", re.IGNORECASE
-    )
-    origins: dict[str, _Origin] = {"id": (("id",), str, _as_is)}
-    origins["name"] = (("title" if data_type.entity.startswith("release") else "name",), str, _as_is)
-    for name in names:
-        if name != discogs_field:
-            origins[name] = _ORIGINS.get(name) or ((name.replace("_", "-"),), str, _as_is)
-    kept = {key: kind for keys, kind, _ in origins.values() for key in keys}
-    decoder = msgspec.json.Decoder(_struct("Entity", kept | {"relations": GenericAlias(list, _Relation)}))
-    getters = [
-        (name, [attrgetter(f"_{key.replace('-', '__')}") for key in keys], convert)
-        for name, (keys, _, convert) in origins.items()
-    ]
-
-    def translate(line: bytes) -> bytes:
-        entity = decode(decoder, line)
-        message: dict[str, Any] = {"type": "data", "id": None, "sha256": ""}
-        for name, getter, convert in getters:
-            value = getter[0](entity)
-            message[name] = convert(getter[-1](entity) if value is None else value)
-        relations, links, discogs_urls = _sort_relations(entity._relations or (), line)
-        found = next(filter(None, map(discogs_url.search, discogs_urls)), None)
-        message |= {discogs_field: found and int(found[1]), "relations": relations, "external_links": links}
-        return msgspec.json.encode(message)
-
-    return translate
-
-
-def _sort_relations(listed: Any, line: bytes) -> tuple[list[Any], list[Any], list[str]]:
-    relations, links, discogs_urls, whole = [], [], [], None
-    for at, relation in enumerate(listed):
-        target_type = relation._target__type
-        if target_type == "url" or (target_type is None and relation._url):
-            url = relation._url and relation._url.resource
-            if relation._type == "discogs":
-                discogs_urls.append(url or "")
-            else:
-                links.append({"service": relation._type, "url": url})
-            continue
-        if target_type in _TARGETS:
-            target = getattr(relation, f"_{target_type}")
-        else:  # rare enough to be worth decoding everything
-            whole = whole or decode(ANYTHING, line)["relations"]
-            target = _unusual_target(whole[at].get(target_type))
-        relations.append(
-            {
-                "type": relation._type,
-                "target_type": target_type,
-                "target_mbid": target and target.id,
-                "direction": relation._direction,
-                "attributes": relation._attributes,
-                "begin_date": relation._begin,
-                "end_date": relation._end,
-                "ended": relation._ended,
-            }
+class _Translator:
+    def __init__(self, data_type: DataType, with_catalogue: bool) -> None:
+        self._data_type = data_type
+        self._with_catalogue = with_catalogue
+        names = [field.name for field in data_type.fields] + ["life_span"] * data_type.has_life_span
+        self._discogs_field = next((name for name in names if name.startswith("discogs_")), None)
+        discogs_kind = (self._discogs_field or "").removeprefix("discogs_").removesuffix("_id")
+        self._discogs_url = re.compile(
+            rf"(?:^|[/.])discogs\.com/{discogs_kind}/([0-9]{{1,18}})(?:[-/?#]|$)", re.IGNORECASE
         )
-    return relations, links, discogs_urls
+        origins = {"id": _as_is("id"), "name": _as_is(data_type.title_key)}
+        origins |= {name: _ORIGINS.get(name) or _as_is(name) for name in names if name != self._discogs_field}
+        self._values = [(name, origin.value) for name, origin in origins.items()]
+
+        readers: list[Any] = [*origins.values()]
+        if with_catalogue:
+            readers += [*data_type.catalogue_columns, *data_type.child_tables]
+        reads: dict[str, Any] = {"relations": list[DumpRelation]}
+        for reader in readers:
+            reads |= reader.reads
+        fields = [
+            (name, kind | None, msgspec.field(default=None, name=_OLD_KEYS.get(name)))
+            for name, kind in reads.items()
+        ]
+        self._decoder = msgspec.json.Decoder(
+            msgspec.defstruct("Line", fields, bases=(Shape,)), float_hook=exact_number
+        )
+
+    def __call__(self, text: bytes) -> Envelope:
+        line: Any = decode(self._decoder, text)
+        if not (line.id and is_mbid(line.id)):
+            raise BadMessage("no valid MBID", "id")
+        mbid = line.id.lower()
+        message = {name: value(line) for name, value in self._values}
+        message["type"], message["sha256"] = "data", ""
+        self._add_relations(message, line.relations or (), text)
+        try:
+            body = encode_canonically(message)
+            catalogue = self._catalogue_entry(mbid, line) if self._with_catalogue else None
+        except RecursionError:
+            raise BadMessage("nested too deeply") from None
+        except OverflowError:
+            raise BadMessage("number out of range") from None
+        return Envelope(body, mbid, catalogue=catalogue, is_canonical=True)
+
+    def _add_relations(self, message: dict[str, Any], listed: Any, text: bytes) -> None:
+        relations = message["relations"] = []
+        links = message["external_links"] = []
+        discogs_links: list[dict[str, Any]] = []
+        whole_line = None
+        for at, relation in enumerate(listed):
+            target_type = relation.target_type
+            if target_type == "url" or (target_type is None and relation.url):
+                link = {"service": relation.type, "url": relation.url and relation.url.resource}
+                if relation.ended:
+                    link["ended"] = True
+                (discogs_links if self._discogs_field and relation.type == "discogs" else links).append(link)
+                continue
+            if target_type in _KNOWN_TARGETS or target_type is None:
+                target_mbid = relation.target_mbid()
+            else:  # rare enough to be worth decoding everything
+                whole_line = whole_line or decode(ANYTHING, text)
+                target_mbid = _unusual_target(whole_line["relations"][at].get(target_type))
+            relations.append(
+                {
+                    "attributes": relation.attributes,
+                    "begin_date": relation.begin,
+                    "direction": relation.direction,
+                    "end_date": relation.end,
+                    "ended": relation.ended,
+                    "target_mbid": target_mbid,
+                    "target_type": relation.target_entity(),
+                    "type": relation.type,
+                }
+            )
+        if self._discogs_field:
+            message[self._discogs_field] = self._discogs_id(discogs_links) if discogs_links else None
+
+    def _discogs_id(self, links: list[dict[str, Any]]) -> int | None:
+        for link in sorted(links, key=lambda link: "ended" in link):
+            if found := self._discogs_url.search(link["url"] or ""):
+                return int(found[1])
+        return None
+
+    def _catalogue_entry(self, mbid: str, line: Any) -> CatalogueEntry:
+        data_type = self._data_type
+        values = [column.value(line) for column in data_type.catalogue_columns]
+        children = [
+            table.fingerprint(line) if table.fingerprint else list(table.rows(mbid, line))
+            for table in data_type.child_tables
+        ]
+        return CatalogueEntry(digest(_pack((CATALOGUE_VERSION, values, children))), values, children and line)
 
 
-def _unusual_target(value: object) -> _Target | None:
+@cache
+def translator(data_type: DataType, *, with_catalogue: bool = False) -> Callable[[bytes], Envelope]:
+    """A function that raises BadMessage. A line gives the same bytes in whatever order its keys are."""
+    return _Translator(data_type, with_catalogue)
+
+
+def _unusual_target(value: object) -> str | None:
     try:
-        return msgspec.convert(value, _Target | None)
+        target = msgspec.convert(value, Reference | None)
     except msgspec.ValidationError:
         raise BadMessage("expected an object with an id", "relations") from None
+    return target.id if target else None

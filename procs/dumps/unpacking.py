@@ -1,53 +1,117 @@
-"""Decompression on a thread of its own, so that it runs beside the translation."""
+"""From a file's bytes to chunks of its content. It accepts and refuses what `xz -t` and `gzip -t` do.
 
-import gzip
+Python's own readers would not: they take a damaged later stream for trailing garbage, and end in silence.
+"""
+
+import hashlib
 import io
 import lzma
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
 
-BLOCK = 2**20
-_AHEAD = 8 * BLOCK  # large, because the thread waits for the GIL several times in each step
+from procs.dumps import xz_blocks
+from procs.dumps.xz_blocks import Block
 
-
-class _Gulps:
-    """Gives lzma more than the 8 kB that it asks for, since after each helping it waits for the GIL."""
-
-    def __init__(self, stream: io.BufferedReader) -> None:
-        self._stream = stream
-
-    def read(self, _size: int) -> bytes:
-        return self._stream.read(_AHEAD // 8)
+CHUNK_BYTES = 4 * 2**20
+_PACKED_BYTES = 2**18
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
-class _ReadAhead(io.RawIOBase):
-    def __init__(self, stream: io.BufferedIOBase) -> None:
-        self._stream = stream
-        self._thread = ThreadPoolExecutor(1)
-        self._next = self._thread.submit(stream.read, _AHEAD)
-        self._block = io.BytesIO()
+@dataclass(frozen=True)
+class Plain:
+    content: bytes
 
-    def readable(self) -> bool:
-        return True
+    @property
+    def size(self) -> int:
+        return len(self.content)
 
-    def readinto(self, buffer: Any) -> int:
-        if count := self._block.readinto(buffer):
-            return count
-        self._block = io.BytesIO(self._next.result())
-        self._next = self._thread.submit(self._stream.read, _AHEAD)
-        return self._block.readinto(buffer)
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        super().close()
+    def unpack(self, most: int = -1) -> bytes:
+        return self.content if most < 0 else self.content[:most]
 
 
-def decompressed(stream: io.BufferedReader) -> io.BufferedReader:
+Chunk = Plain | Block
+
+
+class Tap(io.BufferedIOBase):
+    """Counts and hashes a file's bytes as they are read, and can take some back."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._taken_back = b""
+        self.position = 0
+        self.sha256 = hashlib.sha256()
+
+    def read(self, size: int | None = -1) -> bytes:
+        assert size is not None and size >= 0
+        data, self._taken_back = self._taken_back[:size], self._taken_back[size:]
+        if len(data) < size:
+            fresh = self._file.read(size - len(data))
+            self.position += len(fresh)
+            self.sha256.update(fresh)
+            data += fresh
+        return data
+
+    def take_back(self, data: bytes) -> None:
+        self._taken_back = data + self._taken_back
+
+    def peek(self, size: int) -> bytes:
+        self.take_back(data := self.read(size))
+        return data
+
+
+def chunks(tap: Tap) -> Iterator[Chunk]:
     """Goes by the content, because a pipe has no name and browsers unpack without renaming."""
-    start = stream.peek(6)
-    if start.startswith(b"\xfd7zXZ\0"):
-        gulps: Any = _Gulps(stream)
-        return io.BufferedReader(_ReadAhead(lzma.LZMAFile(gulps)), BLOCK)
-    if start.startswith(b"\x1f\x8b"):
-        return io.BufferedReader(_ReadAhead(gzip.GzipFile(fileobj=stream)), BLOCK)
-    return stream
+    start = tap.peek(len(xz_blocks.MAGIC))
+    if start == xz_blocks.MAGIC:
+        yield from _xz(tap)
+    elif start.startswith(_GZIP_MAGIC):
+        yield from _gzip(tap)
+    else:
+        while content := tap.read(CHUNK_BYTES):
+            yield Plain(content)
+
+
+def _xz(tap: Tap) -> Iterator[Chunk]:
+    while start := tap.peek(64):
+        if not start.startswith(xz_blocks.MAGIC[: len(start)]):
+            raise lzma.LZMAError("a stream is followed by something else")
+        yield from xz_blocks.blocks(tap) if xz_blocks.has_sized_blocks(start) else _xz_stream(tap)
+        if _skip_zeros(tap) % 4:
+            raise lzma.LZMAError("a stream is followed by padding of the wrong length")
+
+
+def _xz_stream(tap: Tap) -> Iterator[Chunk]:
+    unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+    while not unpacker.eof:
+        packed = _read_some(tap) if unpacker.needs_input else b""
+        yield Plain(unpacker.decompress(packed, CHUNK_BYTES))
+    tap.take_back(unpacker.unused_data)
+
+
+def _gzip(tap: Tap) -> Iterator[Chunk]:
+    while tap.peek(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
+        unpacker = zlib.decompressobj(_GZIP_FORMAT)
+        while not unpacker.eof:
+            yield Plain(unpacker.decompress(unpacker.unconsumed_tail or _read_some(tap), CHUNK_BYTES))
+        tap.take_back(unpacker.unused_data)
+    _skip_zeros(tap)
+    if tap.peek(1):
+        raise zlib.error("a member is followed by something else")
+
+
+def _read_some(tap: Tap) -> bytes:
+    if not (packed := tap.read(_PACKED_BYTES)):
+        raise EOFError
+    return packed
+
+
+def _skip_zeros(tap: Tap) -> int:
+    skipped = 0
+    while tap.peek(1) == b"\0":
+        data = tap.read(_PACKED_BYTES)
+        tap.take_back(rest := data.lstrip(b"\0"))
+        skipped += len(data) - len(rest)
+    return skipped

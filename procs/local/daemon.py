@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,18 +15,18 @@ from typing import Any
 
 import psutil
 
-from procs.errors import Failure
+from procs.runtime.errors import Failure
 
 LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 600  # recovery after a crash in a large import takes minutes
-_STOP_SECONDS = 60
+STOP_SECONDS = 60
 _prctl = ctypes.CDLL(None).prctl
 _handed_out: set[int] = set()
 
 
 class Daemon:
-    """Start it from the main thread: the kernel ties its life to the thread that started it."""
+    """The kernel ties its life to the thread that starts it."""
 
     def __init__(self, name: str, log_file: Path, stop_signal: signal.Signals) -> None:
         self.name = name
@@ -52,7 +53,13 @@ class Daemon:
             self.require_running()
             if time.monotonic() > deadline:
                 raise Failure(f"{self.name} did not start in {_START_SECONDS} s: see {self.log_file}")
-            time.sleep(0.05)
+            time.sleep(0.02)
+
+    def cause_of_end(self) -> str | None:
+        status = self.process.poll() if self.process else None
+        if status is None:
+            return None
+        return f"killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def require_running(self) -> None:
         if self.process is None or self.process.poll() is not None:
@@ -66,7 +73,7 @@ class Daemon:
                 return [leader, *leader.children(recursive=True)]
         return []
 
-    def stop(self, patience: float = _STOP_SECONDS) -> None:
+    def stop(self, patience: float = STOP_SECONDS) -> None:
         """Ask, then kill. With no patience, this is a crash."""
         family = self.family()
         if self.process and patience:
@@ -80,10 +87,35 @@ class Daemon:
             self.process.wait()
 
 
-def free_port(preferred: int | None = None) -> int:
+class Server(Daemon, ABC):
+    @abstractmethod
+    def begin_starting(self) -> None:
+        """Launch it, and return at once."""
+
+    @abstractmethod
+    def finish_starting(self) -> None:
+        """Return when it takes connections."""
+
+    def start(self) -> None:
+        self.begin_starting()
+        self.finish_starting()
+
+
+def has_ended(process: psutil.Process, seconds: float) -> bool:
+    """Waits for one that is not our child, and that nobody may reap."""
+    deadline = time.monotonic() + seconds
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+    return True
+
+
+def free_port(preferred: int = 0) -> int:
     """Below the range that outgoing connections use, so that none takes it while its server restarts."""
     port = preferred
-    while port is None or not _is_free(port):
+    while not port or not _is_free(port):
         port = random.SystemRandom().choice(list(set(range(15000, 32000)) - _handed_out))
     _handed_out.add(port)
     return port

@@ -6,19 +6,19 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
 
-from procs.errors import Failure
-from procs.local.daemon import LOOPBACK, Daemon, write_private
+from procs.local.daemon import LOOPBACK, Server, write_private
+from procs.runtime.errors import Failure
 
 USERNAME = DATABASE = "musicbrainz"
 
 
-class Postgres(Daemon):
+class Postgres(Server):
     def __init__(self, programs: Path, folder: Path, port: int, password: str) -> None:
         super().__init__("PostgreSQL", folder / "postgresql.log", signal.SIGINT)
         self.bin = programs / "bin"
@@ -36,14 +36,22 @@ class Postgres(Daemon):
             "POSTGRES_DATABASE": DATABASE,
         }
 
-    def start(self) -> None:
+    def begin_starting(self) -> None:
         if not self.data.exists():
             self._initialize()
         configuration = {"listen_addresses": LOOPBACK, "port": self.port, "unix_socket_directories": ""}
         options = [f"--{name}={value}" for name, value in (configuration | self.configuration).items()]
         with _unprivileged_access(self.data) as (data, access):
             self.launch([self.bin / "postgres", "-D", data, *options], {}, **access)
-        self.wait_until(self._has_database)
+
+    def finish_starting(self) -> None:
+        self.wait_until(self._create_database)
+
+    def is_ready(self) -> bool:
+        """For a server that another process is starting."""
+        with suppress(psycopg.OperationalError), self._connect(DATABASE):
+            return True
+        return False
 
     def _initialize(self) -> None:
         """Beside its final place, so that an interruption leaves no half-made database there."""
@@ -63,10 +71,13 @@ class Postgres(Daemon):
         (draft / "data").rename(self.data)
         shutil.rmtree(draft)
 
-    def _has_database(self) -> bool:
-        login = f"host={LOOPBACK} port={self.port} user={USERNAME} dbname=postgres sslmode=disable"
+    def _connect(self, database: str) -> psycopg.Connection[Any]:
+        login = f"host={LOOPBACK} port={self.port} user={USERNAME} dbname={database} sslmode=disable"
+        return psycopg.connect(login, password=self.password, autocommit=True, connect_timeout=2)
+
+    def _create_database(self) -> bool:
         try:
-            with psycopg.connect(login, password=self.password, autocommit=True, connect_timeout=2) as server:
+            with self._connect("postgres") as server:
                 if not server.execute("SELECT 1 FROM pg_database WHERE datname = %s", [DATABASE]).fetchall():
                     server.execute(f"CREATE DATABASE {DATABASE}")
         except psycopg.OperationalError as error:

@@ -22,16 +22,17 @@ _BANDS = {
     ],
 }
 _ALBUMS = {
-    "The Dawn Chorus": ["First Light", "Hedgerow", "Early Worm"],
-    "Night Shift": ["After Dusk", "夜の歌"],
+    "The Dawn Chorus": {"Hedgerow": "1999-09", "First Light": "1996-03-21", "Early Worm": "2010"},
+    "Night Shift": {"After Dusk": "2002-10-31", "夜の歌": "2007"},
 }
+_SONGS = {"Five in the Morning": 184_000, "On the Wire": 221_000, "Crumbs": 97_000, "Last to Sleep": 305_000}
 
 
 def write_sample(folder: Path) -> None:
     dump: dict[str, dict[str, Entity]] = {"artist": {}, "label": {}, "release-group": {}, "release": {}}
 
     def entity(kind: str, name: str, **fields: Any) -> Entity:
-        mbid = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{kind} {name}"))
+        mbid = _mbid(kind, name)
         naming = {"title": name} if kind.startswith("release") else {"name": name, "sort-name": name}
         link = {
             "type": "official homepage",
@@ -54,13 +55,33 @@ def write_sample(folder: Path) -> None:
         for bird, part, begin, end in stints:
             member = entity("artist", bird, type="Character")
             relate(member, "member of band", band, attributes=[part], begin=begin, end=end, ended=bool(end))
-        for title in _ALBUMS[name]:
-            group = {
-                "release-group": {"id": entity("release-group", title, **{"primary-type": "Album"})["id"]}
-            }
+        credit = {"artist-credit": [{"name": name, "joinphrase": "", "artist": {"id": band["id"]}}]}
+        for title, date in _ALBUMS[name].items():
+            group = entity(
+                "release-group", title, **{"primary-type": "Album", "first-release-date": date}, **credit
+            )
             for edition in (title, f"{title} (live)"):
-                relate(band, "producer", entity("release", edition, status="Official", **group))
+                details = {
+                    "release-group": {"id": group["id"]},
+                    "media": [_medium(edition, credit)],
+                    **credit,
+                }
+                relate(band, "producer", entity("release", edition, status="Official", date=date, **details))
 
     for kind, entities in dump.items():
         lines = [json.dumps(each) + "\n" for each in entities.values()]
         (folder / f"{kind}.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+def _mbid(*names: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(names)))
+
+
+def _medium(edition: str, credit: Entity) -> Entity:
+    tracks = []
+    for position, (title, length) in enumerate(_SONGS.items(), 1):
+        song = {"title": title, "length": length, **credit}
+        recording = {"id": _mbid("recording", edition, title), **song}
+        place = {"position": position, "number": str(position)}
+        tracks.append({"id": _mbid("track", edition, title), **place, **song, "recording": recording})
+    return {"position": 1, "format": "CD", "track-count": len(tracks), "tracks": tracks}

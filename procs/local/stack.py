@@ -1,12 +1,11 @@
-"""The service on private servers: what `local` and `demo` run."""
+"""The private servers and the service on them: what `local` and `demo` run."""
 
 import os
-import re
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,55 +13,88 @@ import psutil
 
 from procs.local.daemon import Daemon
 from procs.local.install import installed_servers
-from procs.local.servers import Servers
+from procs.local.keeper import Keeper
+from procs.local.servers import FolderInUse, Servers
 from procs.parent.listeners import listen_for_control, listen_for_http
-from procs.progress_client import ServiceUnreachable, fetch_progress
-from procs.settings import Settings, load_settings
+from procs.parent.web.client import ServiceUnreachable, fetch_progress
+from procs.runtime.settings import LOCAL_FOLDER_VARIABLE, Settings, load_settings
 
-# Whatever points at other servers, or would leave a queue unread.
-_FOREIGN = re.compile(r"PG.*|RABBITMQ_.*|DATA_TYPES|POSTGRES_(HOST|PORT|USERNAME|PASSWORD|TLS|CA)(_FILE)?")
+_OTHER_RUN_SECONDS = 60
 
 
-@dataclass
 class Stack:
-    servers: Servers
-    service: Daemon
-    settings: Settings
+    def __init__(self, servers: Servers, keeper: Keeper | None, announce: Callable[[str], None]) -> None:
+        self.servers = servers
+        self.is_borrowed = keeper is None  # an earlier `local` runs the servers
+        self.service = Daemon("The service", servers.folder / "service.log", signal.SIGTERM)
+        self._keeper = keeper
+        self._announce = announce
+        self._environment = os.environ | servers.environment | {LOCAL_FOLDER_VARIABLE: str(servers.folder)}
+        self.settings: Settings = load_settings(self._environment)
 
-    def require_running(self) -> None:
-        for daemon in (self.service, self.servers.postgres, self.servers.rabbitmq):
-            daemon.require_running()
+    def start_service(self) -> None:
+        assert self._keeper
+        if self.servers.rabbitmq.process is None:
+            self._announce("Starting RabbitMQ")
+            self.servers.rabbitmq.start()
+        self._keeper.servers.append(self.servers.rabbitmq)
+        self.service.launch([sys.executable, "-P", "-m", "procs.cli", "run"], self._environment)
+        self.service.wait_until(self._progress)
 
-    def progress(self) -> dict[str, Any] | None:
-        self.require_running()
-        try:
+    def wait_for_service_to_end(self) -> None:
+        """As after `supervisorctl shutdown`. Any other end is a Failure."""
+        assert self.service.process
+        if self.service.process.wait():
+            self.service.require_running()
+
+    def _progress(self) -> dict[str, Any] | None:
+        with suppress(ServiceUnreachable):
             return fetch_progress(self.settings.health_url)
-        except ServiceUnreachable:
-            return None
+        return None
 
 
 @contextmanager
 def running_stack(
-    folder: Path, overrides: Mapping[str, str], announce: Callable[[str], None]
+    folder: Path,
+    announce: Callable[[str], None],
+    *,
+    will_serve: bool = True,
+    starts_broker: bool = True,
+    may_borrow: bool = False,
 ) -> Iterator[Stack]:
-    for name in list(filter(_FOREIGN.fullmatch, os.environ)):
-        del os.environ[name]
-    os.environ.update({"STARTUP_DELAY": "0", **overrides})
-    _require_free_sockets(load_settings(with_database=False))
-
-    servers = Servers(installed_servers(announce), folder)
+    """Call `forget_other_servers` first."""
+    settings = load_settings(with_database=False)
+    programs = installed_servers(announce)
+    servers = Servers(programs, folder, starts_broker=starts_broker)
     servers.postgres.configuration["shared_buffers"] = f"{min(psutil.virtual_memory().total >> 23, 4096)}MB"
-    announce("Starting PostgreSQL and RabbitMQ")
-    with servers:
-        environment = os.environ | servers.environment
-        service = Daemon("The service", folder / "service.log", signal.SIGTERM)
+
+    with ExitStack() as cleanup:
         try:
-            service.launch([sys.executable, "-P", "-m", "procs.cli", "run"], environment)
-            stack = Stack(servers, service, load_settings(environment))
-            service.wait_until(stack.progress)
-            yield stack
-        finally:
-            service.stop()
+            cleanup.enter_context(servers.claimed())
+        except FolderInUse:
+            if not may_borrow:
+                raise
+            announce(f"Using the database that is already being served from {folder}")
+            yield Stack(_once_started(programs, folder), None, announce)
+            return
+        if will_serve:
+            _require_free_sockets(settings)
+        announce("Starting PostgreSQL and RabbitMQ" if starts_broker else "Starting PostgreSQL")
+        cleanup.enter_context(servers.started())
+        keeper = Keeper(announce)
+        keeper.servers.append(servers.postgres)
+        stack = Stack(servers, keeper, announce)
+        cleanup.callback(stack.service.stop)
+        cleanup.callback(keeper.release)
+        yield stack
+
+
+def _once_started(programs: Path, folder: Path) -> Servers:
+    """The other run may have only just begun."""
+    deadline = time.monotonic() + _OTHER_RUN_SECONDS
+    while not (servers := Servers(programs, folder)).postgres.is_ready() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return servers
 
 
 def _require_free_sockets(settings: Settings) -> None:

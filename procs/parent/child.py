@@ -4,46 +4,32 @@ import asyncio
 import os
 import signal
 import time
-from collections import Counter, deque
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 import psutil
-from msgspec import Struct
 
-from procs.board import Report, Slot
-from procs.broker.topology import Declared
 from procs.consumer.main import STACKS_SIGNAL, run_consumer
-from procs.forking import CONTEXT
-from procs.logs import log
-from procs.settings import Settings
-from procs.waiting import wait_for_event
+from procs.parent.watched import Restart, RestartKind, Watched
+from procs.runtime.board import Report
+from procs.runtime.forking import CONTEXT
+from procs.runtime.logs import log
+from procs.runtime.settings import Settings
+from procs.runtime.waiting import wait_for_event
 
-RESTART_KINDS = ("exited", "killed", "stuck", "requested")
 _GRACE_SECONDS = 6
 _STUCK_GRACE_SECONDS = 1
 _GOOD_RUN_SECONDS = 10
 
 
-class Restart(Struct):
-    time: float
-    kind: str
-    reason: str
-
-
 def restart_delay(failures: int) -> float:
-    """Grows slowly, because a message that crashes its consumer is only set aside at its 21st delivery."""
+    """Grows slowly, because it takes several deaths to single out a message that crashes its consumer."""
     return min(0.05 * 1.25 ** min(failures, 50), 30.0)
 
 
-class Child:
+class Child(Watched):
     def __init__(self, settings: Settings, type_name: str) -> None:
-        self.name = type_name
-        self.slot = Slot()
-        self.process: psutil.Process | None = None
-        self.declared: Declared | None = None  # by the parent's own refresh
-        self.restart_counts: Counter[str] = Counter()
-        self.recent_restarts: deque[Restart] = deque(maxlen=10)
+        super().__init__(type_name)
         self.start_time = self.stop_time = 0.0
         self.hopeless: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -68,7 +54,7 @@ class Child:
         if first := self._keeper is None:
             self._log.info("🚀 Starting the consumer")
         else:
-            self._note_restart("requested", "started with supervisorctl")
+            self._note_restart(RestartKind.REQUESTED, "started with supervisorctl")
         self._stopping.clear()
         self._keeper = asyncio.create_task(
             self._keep_running(self._spawn(self._settings.startup_delay if first else 0))
@@ -100,8 +86,8 @@ class Child:
             self.send(signal.SIGKILL)
 
     def _spawn(self, delay: float) -> BaseProcess | None:
-        last = self.slot.read()
-        self.slot.write(Report(last.tally, heartbeat=time.monotonic(), suspect=last.suspect))
+        self.slot.write(Report(self.slot.read().tally))
+        self.slot.beat()
         self._gone, self._stuck_reason, self.start_time = asyncio.Event(), None, time.time()
         arguments = (self._settings, self.name, self.slot, self._stacks_sink, delay)
         process = CONTEXT.Process(target=run_consumer, args=arguments)
@@ -117,16 +103,17 @@ class Child:
     async def _keep_running(self, process: BaseProcess | None) -> None:
         failures = 0
         while True:
-            started, handled = time.monotonic(), self.slot.read().tally.handled
+            started, handled = time.monotonic(), self.slot.read().tally.counts.handled
             exit_code = await self._wait_for_exit(process) if process else None
             report = self.slot.read()
-            if report.fatal and not self.hopeless.done():
-                self.hopeless.set_result(report.last_words or "")
-            if report.fatal or not self.wanted:
+            if report.is_exit_fatal and not self.hopeless.done():
+                self.hopeless.set_result(report.exit_reason or "")
+            if report.is_exit_fatal or not self.wanted:
                 self._log.info("🛑 The consumer has stopped")
                 return
             self._note_restart(*self._cause(exit_code, report))
-            did_well = report.tally.handled > handled or time.monotonic() - started > _GOOD_RUN_SECONDS
+            self.note_death(report)
+            did_well = report.tally.counts.handled > handled or time.monotonic() - started > _GOOD_RUN_SECONDS
             failures = 0 if did_well else failures + 1
             if await wait_for_event(self._stopping, restart_delay(failures)):
                 return
@@ -142,16 +129,16 @@ class Child:
         process.close()
         return exit_code
 
-    def _cause(self, exit_code: int | None, report: Report) -> tuple[str, str]:
+    def _cause(self, exit_code: int | None, report: Report) -> tuple[RestartKind, str]:
         if self._stuck_reason:
-            return "stuck", self._stuck_reason
+            return RestartKind.STUCK, self._stuck_reason
         if exit_code is None:
-            return "exited", "could not be forked"
+            return RestartKind.EXITED, "could not be forked"
         if exit_code < 0:
-            return "killed", f"killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
-        return "exited", report.last_words or f"exited with status {exit_code}"
+            return RestartKind.KILLED, f"killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+        return RestartKind.EXITED, report.exit_reason or f"exited with status {exit_code}"
 
-    def _note_restart(self, kind: str, reason: str) -> None:
+    def _note_restart(self, kind: RestartKind, reason: str) -> None:
         self.restart_counts[kind] += 1
         self.recent_restarts.appendleft(Restart(time.time(), kind, reason))
         self._log.warning("🔄 Restarting the consumer", reason=reason)

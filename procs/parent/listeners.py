@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from procs.errors import UsageError
-from procs.settings import Settings, address
+from procs.runtime.errors import UsageError
+from procs.runtime.setting_kinds import Server
+from procs.runtime.settings import Settings
 
 
 def listen_for_http(settings: Settings) -> socket.socket:
@@ -17,7 +18,7 @@ def listen_for_http(settings: Settings) -> socket.socket:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise UsageError(
-            f"Cannot listen on {address(host, port)}: {cause}. Change HEALTH_PORT or HEALTH_HOST."
+            f"Cannot listen on {Server(host, port)}: {cause}. Change HEALTH_PORT or HEALTH_HOST."
         ) from None
 
 

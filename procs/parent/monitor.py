@@ -2,30 +2,44 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import psutil
 
-from procs.logs import log
-from procs.parent.child import Child
+from procs.parent.observation import Observation
 from procs.parent.pace import Pace
-from procs.parent.status import Observation, Status, describe, overall
-from procs.settings import Settings
+from procs.parent.probes import Probes
+from procs.parent.status import Status, describe, overall, remarks
+from procs.parent.watched import Watched
+from procs.runtime.board import State
+from procs.runtime.settings import Settings
 
 _CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
-_SUMMED_FIELDS = ("inserted", "updated", "unchanged", "dead_lettered", "skipped", "rate", "restarts")
+_SUMMED_FIELDS = (
+    "inserted",
+    "updated",
+    "unchanged",
+    "outdated",
+    "dead_lettered",
+    "skipped",
+    "rate",
+    "restarts",
+)
 
 
 class Monitor:
-    def __init__(self, settings: Settings, children: dict[str, Child]) -> None:
+    def __init__(self, settings: Settings, children: Mapping[str, Watched]) -> None:
         self.children = children
-        self.broker_answered: bool | None = None  # the last topology refresh
+        self.probes = Probes()
         self._settings = settings
         self._started_at = time.monotonic()
-        self._paces = {name: Pace(self._started_at) for name in children}
+        self._paces = {
+            name: Pace(self._started_at, child.slot.read().tally.counts.handled)
+            for name, child in children.items()
+        }
         self._usage: dict[str, tuple[int, float]] = {}
         self._parent = psutil.Process()
 
@@ -34,28 +48,26 @@ class Monitor:
         return time.monotonic() - self._started_at
 
     async def sample_forever(self) -> None:
-        states: dict[str, str] = {}
         while True:
             self._measure("parent", self._parent)
             for name, child in self.children.items():
-                self._measure(name, child.process)
+                self._measure(name, child.process if child.has_queue else None)
                 seen = self._observe(child)
                 work_waits = seen.report.subscribed and bool(
                     seen.pid and (seen.backlog or seen.report.in_flight)
                 )
-                self._paces[name].add(seen.now, seen.report.tally.handled, work_waits=work_waits)
-                status = describe(seen)
-                if status.state in ("stalled", "slow") and status.state != states.get(name):
-                    log.warning(f"🐌 The consumer is {status.state}", data_type=name, reason=status.reason)
-                states[name] = status.state
+                self._paces[name].add(seen.now, seen.report.tally.counts.handled, work_waits=work_waits)
             await asyncio.sleep(1)
 
     def statuses(self) -> dict[str, Status]:
-        return {name: describe(self._observe(child)) for name, child in self.children.items()}
+        return {seen.name: describe(seen) for seen in self.observations()}
+
+    def observations(self) -> list[Observation]:
+        return [self._observe(child) for child in self.children.values()]
 
     def health(self) -> dict[str, Any]:
         statuses = self.statuses()
-        busy = [name for name, status in statuses.items() if status.state in ("working", "slow")]
+        busy = [name for name, status in statuses.items() if status.state in (State.WORKING, State.SLOW)]
         memory_bytes, cpu_percent = self._usage.get("parent", (None, None))
         return {
             **self._heading(statuses),
@@ -78,16 +90,23 @@ class Monitor:
         statuses = self.statuses()
         every = statuses.values()
         totals = {field: round(sum(getattr(s, field) for s in every), 1) for field in _SUMMED_FIELDS}
+        letters = [s.dead_letter_backlog for s in every if s.dead_letter_backlog is not None]
         backlogs = [s.backlog for s in every if s.backlog is not None]
         etas = [s.eta_seconds for s in every if s.eta_seconds is not None]
         totals |= {
             "backlog": sum(backlogs) if len(backlogs) == len(every) else None,
+            "dead_letter_backlog": sum(letters) if letters else None,
             "eta_seconds": max(etas) if len(etas) == len(every) else None,
             "progress": _overall_progress(every),
             "complete": all(s.complete for s in every),
             "memory_bytes": sum(s.memory_bytes or 0 for s in every) or None,
         }
-        return {**self._heading(statuses), "types": statuses, "totals": totals}
+        return {
+            **self._heading(statuses),
+            "remarks": remarks(statuses),
+            "types": statuses,
+            "totals": totals,
+        }
 
     def history(self) -> dict[str, list[tuple[float, float]]]:
         return {name: pace.history() for name, pace in self._paces.items()}
@@ -105,12 +124,19 @@ class Monitor:
             with suppress(psutil.Error):
                 self._usage[name] = process.memory_info().rss, process.cpu_percent()
 
-    def _observe(self, child: Child) -> Observation:
+    def _observe(self, child: Watched) -> Observation:
         memory_bytes, cpu_percent = self._usage.get(child.name, (None, None))
+        report, now = child.slot.read(), time.monotonic()
         return Observation(
-            report=child.slot.read(),
+            name=child.name,
+            report=report,
             pace=self._paces[child.name],
-            now=time.monotonic(),
+            now=now,
+            epoch_now=time.time(),
+            heartbeat_age=max(now - child.slot.heartbeat, 0) if child.has_queue else 0,
+            has_queue=child.has_queue,
+            probe_failures=self.probes.failures,
+            fruitless_deaths=child.fruitless_deaths(report),
             heartbeat_timeout=self._settings.heartbeat_timeout,
             backlog_lifetime=self._settings.topology_refresh_interval,
             wanted=child.wanted,

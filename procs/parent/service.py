@@ -6,16 +6,17 @@ import signal
 import socket
 from importlib.metadata import version
 
-from procs.logs import log
 from procs.parent.child import Child
-from procs.parent.http_server import HttpServer
 from procs.parent.monitor import Monitor
 from procs.parent.progress_log import log_progress
-from procs.parent.refresh import refresh_topology
+from procs.parent.refresh import probe_database, refresh_topology
 from procs.parent.supervisor_api import SupervisorApi
+from procs.parent.trouble_log import log_trouble
 from procs.parent.watchdog import reap_orphans, watch
-from procs.parent.web import web_app
-from procs.settings import Settings
+from procs.parent.web.app import web_app
+from procs.parent.web.server import HttpServer
+from procs.runtime.logs import log
+from procs.runtime.settings import Settings
 
 
 async def serve(settings: Settings, http: socket.socket, control: socket.socket) -> str | None:
@@ -48,7 +49,9 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
         chores = [
             tasks.create_task(monitor.sample_forever()),
             tasks.create_task(watch(children.values(), settings)),
-            tasks.create_task(refresh_topology(monitor, settings)),
+            tasks.create_task(refresh_topology(children, monitor, settings)),
+            tasks.create_task(probe_database(monitor, settings)),
+            tasks.create_task(log_trouble(monitor)),
             tasks.create_task(log_progress(monitor, settings)),
         ]
         await ending.wait()

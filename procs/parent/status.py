@@ -1,68 +1,42 @@
-"""What state a consumer is in and how far it has come: pure functions of what the parent can see."""
+"""One type's entry in `/progress`: a pure function of what the parent can see."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 from msgspec import Struct, structs
 
-from db.imports import Import, last_complete
-from procs.board import Refusal, Report
-from procs.broker.topology import Declared
-from procs.parent.child import Restart
-from procs.parent.pace import SLOW_RATE, SLOW_SECONDS, STALLED_SECONDS, Pace
+from db.model.imports import Import, last_complete, last_full
+from procs.parent.condition import Note, Tone, condition_of, notes_on
+from procs.parent.observation import Observation
+from procs.parent.progress import outlook
+from procs.parent.watched import Restart
+from procs.runtime.board import Refusal, State
 
-HEALTHY_STATES = ("working", "idle", "slow", "disconnected", "stopped")
-_FRESH_SECONDS = 5
+_FIRST_STEP = (
+    "Nothing has been imported yet. Start the pipeline's extractor, or run `brainztableinator load FOLDER`"
+    " on a downloaded dump, or let `brainztableinator sync` fetch one."
+)
 
 
-@dataclass
-class Observation:
-    report: Report
-    pace: Pace
-    now: float
-    heartbeat_timeout: float
-    backlog_lifetime: float = 0.0  # how long a count by the topology refresh stays good
-    wanted: bool = True
-    pid: int | None = None
-    refreshed: Declared | None = None
-    restarts: int = 0
-    recent_restarts: list[Restart] = field(default_factory=list)
-    memory_bytes: int | None = None
-    cpu_percent: float | None = None
-
-    @property
-    def declared(self) -> Declared | None:
-        known = [each for each in (self.report.declared, self.refreshed) if each]
-        return max(known, key=lambda each: each.at, default=None)
-
-    @property
-    def heartbeat_age(self) -> float:
-        return max(self.now - self.report.heartbeat, 0)
-
-    @property
-    def backlog(self) -> int | None:
-        """Messages in the queue or in hand; None if nobody has looked lately."""
-        report, declared = self.report, self.declared
-        in_flight = report.in_flight if self.pid else 0
-        if self.pid and report.queued is not None and self.now - report.queued_at < _FRESH_SECONDS:
-            return report.queued + in_flight
-        if "broker" in report.waiting_for and self.pid:
-            return None
-        if declared and declared.queued is not None and declared.at > report.queued_at:
-            fresh = self.now - declared.at < self.backlog_lifetime + _FRESH_SECONDS
-            return declared.queued + in_flight if fresh else None
-        return None
+class Remark(Struct):
+    tone: Tone
+    text: str
+    types: list[str]
 
 
 class Status(Struct):
-    """One type's entry in `/progress`. None is unknown."""
+    """None is unknown. The counts run from the start of the service; each import has its own."""
 
-    state: str
+    state: State
     reason: str | None
+    next_step: str | None
+    tone: Tone
+    notes: list[Note]
     healthy: bool
     active: bool
     inserted: int
     updated: int
     unchanged: int
+    outdated: int
     dead_lettered: int
     skipped: int
     acknowledged: int
@@ -72,9 +46,12 @@ class Status(Struct):
     rate: float
     eta_seconds: float | None
     progress: float | None
+    progress_text: str
     complete: bool
     shortfall: int | None
     vanished: int | None
+    dump: str | None
+    dump_age_seconds: float | None
     pid: int | None
     restarts: int
     heartbeat_age: float | None
@@ -83,34 +60,41 @@ class Status(Struct):
     recent_restarts: list[Restart]
     refusals: list[Refusal]
     imports: list[Import]
-
-
-def stuck_reason(heartbeat_age: float, timeout: float) -> str | None:
-    return f"no heartbeat for {heartbeat_age:.0f} s" if heartbeat_age > timeout else None
+    imports_are_known: bool
 
 
 def describe(seen: Observation) -> Status:
     tally, declared, backlog, rate = seen.report.tally, seen.declared, seen.backlog, seen.pace.rate()
-    state, reason = _state(seen)
+    condition = condition_of(seen)
     problems = declared.problems if declared else []
-    finished = last_complete(tally.imports)
-    progress, remaining = _progress(tally.imports, backlog)
+    imports = tally.imports or []
+    ended, full = last_complete(imports), last_full(imports)
+    progress = outlook(tally.imports, backlog, rate)
+    made_at = tally.dump and tally.dump.made_at
     return Status(
-        state=state,
-        reason="; ".join(dict.fromkeys(filter(None, [reason, *problems]))) or None,
-        healthy=state in HEALTHY_STATES and not problems,
+        state=condition.state,
+        reason="; ".join(dict.fromkeys(filter(None, [condition.reason, *problems]))) or None,
+        next_step="Messages may be getting lost: `check` says what to mend."
+        if problems
+        else condition.next_step,
+        tone=Tone.BAD if problems else condition.tone,
+        notes=notes_on(seen),
+        healthy=condition.is_healthy and not problems,
         active=bool(seen.pid and seen.report.subscribed and declared and declared.bound),
         **structs.asdict(tally.counts),
         acknowledged=tally.acknowledged,
         last_message_time=tally.last_message_time,
         backlog=backlog,
-        dead_letter_backlog=declared.dead_letters if declared else None,
+        dead_letter_backlog=seen.dead_letters,
         rate=round(rate, 1),
-        eta_seconds=round(remaining / rate, 1) if remaining and rate else (0 if remaining == 0 else None),
-        progress=progress,
+        eta_seconds=progress.seconds_left,
+        progress=progress.share,
+        progress_text=progress.text,
         complete=tally.complete,
-        shortfall=finished.shortfall if finished else None,
-        vanished=finished.vanished if finished else None,
+        shortfall=ended.shortfall if ended else None,
+        vanished=full.vanished if full else None,
+        dump=str(tally.dump) if tally.dump else None,
+        dump_age_seconds=round(seen.epoch_now - made_at.timestamp()) if made_at else None,
         pid=seen.pid,
         restarts=seen.restarts,
         heartbeat_age=round(seen.heartbeat_age, 3) if seen.pid else None,
@@ -118,46 +102,36 @@ def describe(seen: Observation) -> Status:
         cpu_percent=seen.cpu_percent if seen.pid else None,
         recent_restarts=seen.recent_restarts,
         refusals=tally.refusals,
-        imports=tally.imports,
+        imports=imports,
+        imports_are_known=tally.imports is not None,
     )
+
+
+def remarks(statuses: dict[str, Status]) -> list[Remark]:
+    """All that there is to say, the worst first. What holds for several types is said once."""
+    types_by_note: dict[Note, list[str]] = defaultdict(list)
+    for name, status in statuses.items():
+        reason = status.reason and f"{status.reason[0].upper()}{status.reason[1:].rstrip('.')}."
+        if text := " ".join(filter(None, [reason, status.next_step])):
+            types_by_note[Note(status.tone, text)].append(name)
+        for note in status.notes:
+            types_by_note[note].append(name)
+    found = [Remark(note.tone, note.text, names) for note, names in types_by_note.items()]
+    found.sort(key=lambda remark: -list(Tone).index(remark.tone))
+    if all(
+        each.imports_are_known and not (each.imports or each.backlog) and each.active
+        for each in statuses.values()
+    ):
+        found.append(Remark(Tone.QUIET, _FIRST_STEP, []))
+    return found
 
 
 def overall(statuses: list[Status]) -> str:
     unwell = [status for status in statuses if not status.healthy]
     if not unwell:
         return "healthy"
-    starting = all(s.state == "migrating" or (s.state == "starting" and not s.reason) for s in unwell)
-    return "starting" if starting else "unhealthy"
-
-
-def _state(seen: Observation) -> tuple[str, str | None]:
-    report = seen.report
-    waiting_for = "; ".join(report.waiting_for.values()) or None
-    if not seen.wanted:
-        return "stopped", None
-    if not seen.pid:
-        return "restarting", seen.recent_restarts[0].reason if seen.recent_restarts else None
-    if reason := stuck_reason(seen.heartbeat_age, seen.heartbeat_timeout):
-        return "stuck", reason
-    if report.state == "migrating":
-        return "migrating", waiting_for
-    if waiting_for:
-        return "waiting", waiting_for
-    if report.subscribed and seen.pace.stalled:
-        return "stalled", f"messages are waiting and nothing was committed for {STALLED_SECONDS} s"
-    if report.subscribed and seen.pace.slow:
-        return "slow", f"under {SLOW_RATE} records a second for {SLOW_SECONDS} s while messages are waiting"
-    return report.state, None
-
-
-def _progress(imports: list[Import], backlog: int | None) -> tuple[float | None, int | None]:
-    """The share of the import that is done, and how many records are left."""
-    if not imports or imports[0].completed_at:
-        return (1.0 if imports else None), backlog
-    current = imports[0]
-    # A dump is about as large as the one before it.
-    total = next((each.expected for each in imports if each.expected and not each.partial), 0)
-    remaining = max(total - current.handled, backlog or 0)
-    if not remaining and not total:
-        return None, backlog
-    return min(round(current.handled / (current.handled + remaining), 4), 0.999), remaining
+    is_starting = all(
+        status.state is State.MIGRATING or (status.state is State.STARTING and not status.reason)
+        for status in unwell
+    )
+    return "starting" if is_starting else "unhealthy"

@@ -12,7 +12,7 @@ from xml.parsers.expat import ExpatError
 from xmlrpc.client import Error, Fault, dumps, loads
 
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from supervisor.datatypes import signal_number
@@ -23,6 +23,7 @@ from supervisor.xmlrpc import Faults
 from procs.parent.child import Child
 
 _SERVED = "brainztableinator serves status, start, stop, restart, pid, signal, version and shutdown"
+_LONGEST_CALL = 2**16
 Action = Callable[..., Awaitable[None]]
 
 
@@ -55,11 +56,18 @@ class SupervisorApi:
             )
 
     def app(self) -> Starlette:
-        return Starlette(routes=[Route("/RPC2", self._answer, methods=["POST"])])
+        return Starlette(
+            routes=[Route("/RPC2", self._answer, methods=["POST"])],
+            exception_handlers={ClientDisconnect: lambda *_: Response(status_code=400)},
+        )
 
     async def _answer(self, request: Request) -> Response:
+        call = b""
+        async for part in request.stream():
+            if len(call := call + part) > _LONGEST_CALL:
+                return Response("too large for an XML-RPC call", 413, {"Connection": "close"})
         try:
-            arguments, method = loads(await request.body())
+            arguments, method = loads(call)
         except (Error, ExpatError, ValueError, TypeError):
             return Response("not an XML-RPC call", 400)
         try:

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import psutil
 
-from procs.forking import helper_processes
 from procs.parent.child import Child
-from procs.parent.status import stuck_reason
-from procs.settings import Settings
+from procs.parent.condition import stuck_reason
+from procs.runtime.forking import helper_processes
+from procs.runtime.settings import Settings
 
 
 async def watch(children: Iterable[Child], settings: Settings) -> None:
@@ -30,5 +30,5 @@ def reap_orphans() -> None:
 
 
 async def _check(child: Child, timeout: float) -> None:
-    if child.process and (reason := stuck_reason(time.monotonic() - child.slot.read().heartbeat, timeout)):
+    if child.process and (reason := stuck_reason(time.monotonic() - child.slot.heartbeat, timeout)):
         await child.replace(reason)

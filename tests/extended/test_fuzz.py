@@ -10,15 +10,15 @@ from itertools import count
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from procs.dumps.streams import BadFile
 
 from db import schema, verify
-from db.data_types import DATA_TYPES
-from db.imports import Origin
+from db.imports.ledger import Origin
+from db.model.data_types import DATA_TYPES
 from db.writer import Outcome, Writer
 from procs.consumer.inbox import identify, read_delivery
 from procs.dumps.reader import read_messages
 from procs.dumps.sources import Source
-from procs.dumps.streams import BadFile
 from tests.support.dumps import archive, as_entity
 from tests.support.messages import TYPES, encode, extraction_complete, file_complete
 from tests.support.workload import generate

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 from tests.support.workload import generate
 
@@ -7,6 +8,11 @@ from tests.support.workload import generate
 @pytest.fixture
 def site(private_site):
     return private_site
+
+
+@pytest.fixture
+def proxy_to(site):
+    return lambda server: site.closing(Proxy(server.port))
 
 
 @pytest.fixture

@@ -129,7 +129,16 @@ def test_odd_headers_cost_no_record(site, monkeypatch):
         ),
     ]
     service = site.start(DATA_TYPES="labels")
-    names = ("x-other", "x-delivery-count", "x-expected-records", "x-replayed", "x-refused-at-us")
+    names = (
+        "x-other",
+        "x-delivery-count",
+        "x-expected-records",
+        "x-replayed",
+        "x-refused-at-us",
+        "x-import",
+        "x-resent",
+        "x-refused-at-sighting",
+    )
     for number, value in enumerate(odd, 1):
         site.publish("labels", [record(number), b"bad"], headers=dict.fromkeys(names, value))
     site.assert_exact(dead_letters=len(odd))

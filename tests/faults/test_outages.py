@@ -1,8 +1,7 @@
 import pytest
 
 from tests.support import brokers, original
-from tests.support.messages import TYPES, records
-from tests.support.proxy import Proxy
+from tests.support.messages import TYPES, record, records
 from tests.support.waiting import eventually, throughout
 
 RESUME_SECONDS = 5
@@ -12,14 +11,6 @@ DISCONNECT = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datna
 def resumes(service):
     handled = service.handled()
     eventually(lambda: service.handled() > handled, RESUME_SECONDS)
-
-
-@pytest.fixture
-def proxy_to():
-    proxies = []
-    yield lambda server: proxies.append(Proxy(server.port)) or proxies[-1]
-    for proxy in proxies:
-        proxy.close()
 
 
 def test_postgresql_killed_in_mid_import(site, servers, importing):
@@ -79,9 +70,10 @@ def test_the_database_connection_black_holed(site, servers, importing, proxy_to)
     service = importing(POSTGRES_HOST=f"127.0.0.1:{proxy.port}", BATCH_TIMEOUT=2)
     proxy.black_hole()
     service.wait_for("unhealthy")
-    assert "did not return" in eventually(lambda: service.of("releases")["recent_restarts"])[-1]["reason"]
+    service.wait_for_reason("releases", "PostgreSQL")
     proxy.restore()
     site.assert_exact()
+    assert service.progress()["totals"]["restarts"] == 0
 
 
 def test_the_broker_connection_black_holed(site, servers, importing, proxy_to):
@@ -116,9 +108,13 @@ def test_a_table_missing_for_a_while(site, importing):
 def test_a_table_locked_for_longer_than_the_brokers_heartbeat(site):
     service = site.start(DATA_TYPES="labels")
     with site.locked("labels"):
-        site.publish("labels", records(40, padding="x" * 2**20))  # more than a consumer reads ahead
+        site.publish("labels", [record(1), *records(12, first=2, padding="x" * 2**20)])
         service.wait_for_reason("labels", "holds a lock")
-        throughout(lambda: service.health()["active_consumers"] == ["labels"], seconds=32)
+        # Far more than a consumer reads ahead, and one that the broker cannot send in one go.
+        site.publish(
+            "labels", [record(20, padding="x" * 30 * 2**20), *records(20, first=30, padding="x" * 2**20)]
+        )
+        throughout(lambda: service.health()["active_consumers"] == ["labels"], seconds=36)
     site.assert_exact()
     assert (len(service.events("Consuming")), service.of("labels")["restarts"]) == (1, 0)
 
@@ -143,7 +139,11 @@ def test_a_database_outage_longer_than_the_brokers_consumer_timeout(site, server
         service = importing()
         servers.postgres.stop()
         try:
-            eventually(lambda: any("timed out" in event["reason"] for event in service.events("the broker")))
+            eventually(
+                lambda: any(
+                    "timed out" in event["reason"] for event in service.events("connection to the broker")
+                )
+            )
             throughout(lambda: site.look_at(site.queue("releases")).consumer_count == 0, seconds=4)
         finally:
             servers.postgres.start()

@@ -19,9 +19,9 @@ IN_TRANSACTION = (
 )
 # Loaded by every Python process of the service, so that the product needs no hook for this.
 CRASH_ON_POISON = """
-import ctypes, db.messages
-decode = db.messages.decode
-db.messages.decode = lambda decoder, body: ctypes.string_at(0) if b"poison" in body else decode(decoder, body)
+import ctypes, db.model.messages
+decode = db.model.messages.decode
+db.model.messages.decode = lambda decoder, body: ctypes.string_at(0) if b"poison" in body else decode(decoder, body)
 """
 
 
@@ -126,16 +126,40 @@ def test_twenty_five_kills_while_nothing_can_be_written_cost_no_record(site, ser
     site.assert_exact()
 
 
-def test_a_message_that_crashes_its_consumer_is_the_only_one_set_aside(site):
+def test_messages_that_crash_their_consumer_are_the_only_ones_set_aside(site):
     (site.folder / "sitecustomize.py").write_text(CRASH_ON_POISON)
-    poison = encode(record(999, name="poison"))
+    # More deaths than the broker allows deliveries, and versions of each record on both sides of them.
+    poisons = [encode(record(900 + number, name="poison")) for number in range(5)]
     site.declare()
-    site.publish("labels", [*records(250), poison, *records(250, first=251)])
+    for version, poison in enumerate(poisons):
+        site.publish("labels", [*records(100, name=f"version {version}"), poison])
+    site.publish("labels", records(50, name="last"))
     service = site.start(healthy=False, DATA_TYPES="labels", PYTHONPATH=site.folder)
-    site.assert_exact(dead_letters=1, seconds=120)
-    [(headers, body)] = site.dead_letters("labels")
-    assert (body, headers["x-refusal-reason"]) == (poison, "its consumer died each time it was delivered")
-    service.wait_for("healthy")
+    site.assert_exact(dead_letters=5, seconds=120)
+    assert [(body, headers["x-refusal-reason"]) for headers, body in site.dead_letters("labels")] == [
+        (poison, "its consumer died each time it was delivered") for poison in poisons
+    ]
+    assert service.wait_for("healthy")["consumers"]["labels"]["restarts"] > 20
+
+
+def test_the_entity_of_a_message_that_crashes_its_consumer_is_not_pruned(site):
+    (site.folder / "sitecustomize.py").write_text(CRASH_ON_POISON)
+    service = site.start(DATA_TYPES="labels", PYTHONPATH=site.folder, PRUNE_AFTER_IMPORT="true")
+    site.publish_dump({"labels": records(200)})
+    site.publish_dump({"labels": [encode(record(1, name="poison")), *records(198, first=2)]})
+    eventually(lambda: service.events("Pruned"), seconds=60)
+    assert site.names("labels") == [f"Name {number}" for number in range(1, 200)]
+
+
+def test_a_crash_loop_is_unhealthy_even_while_the_consumer_is_up(site):
+    (site.folder / "sitecustomize.py").write_text(
+        "import os, time, db.tables.entities as entities\n"
+        "entities.insert = lambda *_: (time.sleep(1), os._exit(3))"
+    )
+    service = site.start(DATA_TYPES="labels", PYTHONPATH=site.folder)
+    site.publish("labels", records(1))
+    service.wait_until("labels", state="crashing")
+    throughout(lambda: service.request("/health")[0] == 503, seconds=2.5)
 
 
 def test_fifty_restarts_while_health_is_polled_leak_nothing(site):

@@ -1,9 +1,7 @@
 """TLS, PgBouncer, restricted roles, virtual hosts and several brokers."""
 
 import os
-import shutil
 import signal
-import subprocess
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +11,8 @@ import pytest
 from procs.local.daemon import Daemon, accepts_connections, free_port
 from procs.local.servers import Servers
 from tests.support import brokers
+from tests.support.certificates import make_certificates
+from tests.support.dumps import write_dump
 from tests.support.messages import records
 from tests.support.needs import program
 from tests.support.site import Site
@@ -36,21 +36,6 @@ def imports_two_dumps(site):
     for dump in (first := generate(3000, seed=1), next_dump(first, 0.2, seed=1)):
         site.publish_dump(dump)
         site.assert_exact()
-
-
-def make_certificates(openssl, folder):
-    def make(name, *options):
-        new_key = f"-newkey rsa:2048 -nodes -keyout {name}.key -out {name}.pem -subj /CN={name}".split()
-        subprocess.run(
-            [openssl, "req", "-x509", *new_key, *options], cwd=folder, check=True, capture_output=True
-        )
-
-    for authority in ("ca", "wrong"):
-        make(authority, "-addext", "keyUsage=critical,keyCertSign")
-    leaf = ("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE")
-    make("server", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
-    if os.geteuid() == 0:
-        shutil.chown(folder / "server.key", "nobody")
 
 
 def test_tls_to_both_servers_verifies_their_certificates(programs):
@@ -110,7 +95,14 @@ def test_through_pgbouncer(private_site, servers, mode, pool):
         service = site.start(POSTGRES_HOST=f"127.0.0.1:{port}", POSTGRES_BATCH_SIZE=200)
         imports_two_dumps(site)
         assert service.events("Waiting") == []
-        service.stop()
+        if mode == "transaction":
+            standby = site.start_another(POSTGRES_HOST=f"127.0.0.1:{port}", DATA_TYPES="labels")
+            service.kill()
+            site.publish("labels", records(3))
+            standby.wait_until("labels", inserted=3, seconds=10)
+            dump = write_dump(site.folder / "dump", {"labels": records(4)})
+            site.command("load", dump, POSTGRES_HOST=f"127.0.0.1:{port}")
+        service.kill()
         for command in ("check", "verify", "prune"):
             site.command(command, POSTGRES_HOST=f"127.0.0.1:{port}")
     finally:

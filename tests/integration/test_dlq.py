@@ -1,6 +1,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 
 import pytest
@@ -15,6 +17,10 @@ ALLOW_X = "ALTER TABLE musicbrainz.labels DROP CONSTRAINT no_x"
 
 def dlq(site, *arguments):
     return json.loads(site.command("dlq", *arguments, "--json").stdout)
+
+
+def replayed(count, superseded=0, refused_again=0):
+    return {"replayed": count, "superseded": superseded, "refused_again": refused_again}
 
 
 @pytest.fixture
@@ -51,7 +57,7 @@ def test_list_and_show_explain_and_change_nothing(site, refuse):
         text = site.command("dlq", command).stdout
         assert "no_x" in text
         assert "\x1b" not in text
-    assert dlq(site, "replay", "--dry-run")["types"]["labels"] == {"replayed": 5, "superseded": 0}
+    assert dlq(site, "replay", "--dry-run")["types"]["labels"] == replayed(5)
     assert site.dead_letters("labels") == before
 
 
@@ -64,9 +70,9 @@ def test_replay_sends_the_newest_to_our_queue_only_and_drops_what_is_superseded(
     with site.channel() as channel:
         neighbour = channel.queue_declare("", exclusive=True).method.queue
         channel.queue_bind(neighbour, site.exchange("labels"))
-        assert dlq(site, "replay", "--reason", "NO_X")["types"]["labels"] == {"replayed": 1, "superseded": 2}
+        assert dlq(site, "replay", "--reason", "NO_X")["types"]["labels"] == replayed(1, superseded=2)
         assert channel.basic_get(neighbour)[0] is None
-    assert dlq(site, "replay", "--mbid", mbid(4))["types"]["labels"] == {"replayed": 0, "superseded": 1}
+    assert dlq(site, "replay", "--mbid", mbid(4))["types"]["labels"] == replayed(0, superseded=1)
     site.model.receive("labels", [newest])
     site.assert_exact(dead_letters=1)
 
@@ -74,7 +80,7 @@ def test_replay_sends_the_newest_to_our_queue_only_and_drops_what_is_superseded(
 def test_replay_ends_although_its_messages_fail_again_and_opens_no_import(site, refuse):
     refuse(*records(3000, area=1))
     site.publish("labels", [file_complete(3000)])
-    assert dlq(site, "replay", "labels")["types"]["labels"]["replayed"] == 3000
+    assert dlq(site, "replay", "labels")["types"]["labels"] == replayed(3000, refused_again=3000)
     assert len(site.services[0].wait_until("labels", dead_lettered=6000, complete=True)["imports"]) == 1
     site.assert_exact(dead_letters=3000)
 
@@ -87,6 +93,35 @@ def test_a_replay_that_is_killed_halfway_loses_nothing(site):
         replay.kill()
     eventually(lambda: site.look_at(site.queue("labels") + ".dlq").consumer_count == 0)
     assert dlq(site, "replay")["types"]["labels"]["replayed"] > 0
+    site.assert_exact()
+
+
+def test_a_letter_does_not_undo_a_later_arrival_of_the_stored_version(site, refuse):
+    site.publish("labels", [record(1, name="A")])
+    site.assert_exact()
+    refuse(record(1, name="x B"))
+    site.publish("labels", [record(1, name="A")])
+    site.services[0].wait_until("labels", unchanged=1)
+    site.sql(ALLOW_X)
+    assert dlq(site, "replay")["types"]["labels"] == replayed(0, superseded=1)
+    site.assert_exact()
+
+
+def test_replay_says_how_many_come_straight_back(site, refuse):
+    refuse(record(1, name="x"), *records(8, first=2, area=1))
+    site.sql(ALLOW_X)
+    assert re.search(r"labels +9 +8 +0", site.command("dlq", "replay", "labels").stdout)
+
+
+def test_letters_can_be_written_to_a_file_corrected_and_published(site, refuse):
+    refuse(json.dumps(record(1, area=1), indent=1).encode(), record(2, area=1))
+    advice = site.command("dlq", "show", "labels", "--output", "bad ones.jsonl").stdout.splitlines()[-1]
+    lines = (path := site.folder / "bad ones.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == records(2, area=1)
+    path.write_bytes(b"\n".join(map(encode, corrected := records(2, area="Wales"))))
+    site.command(*shlex.split(advice)[1:], "--wait")
+    site.model.receive("labels", corrected)
+    assert dlq(site, "replay")["types"]["labels"] == replayed(0, superseded=2)
     site.assert_exact()
 
 

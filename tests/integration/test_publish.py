@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from tests.support import brokers
-from tests.support.dumps import archive, lines_of
-from tests.support.messages import TYPES, encode, record, records
+from tests.support.dumps import archive, lines_of, write_dump
+from tests.support.messages import TYPES, encode, mbid, record, records
 from tests.support.site import BIN
 from tests.support.waiting import eventually
 from tests.support.workload import generate
@@ -31,7 +31,7 @@ def test_a_dump_published_before_the_service_ever_ran_is_stored(site, folder):
     done = site.command("publish", folder, "--json")
     counts = {kind: len(messages) for kind, messages in DUMP.items()}
     assert json.loads(done.stdout)["records"] == counts
-    assert done.stderr.count("Passing over MD5SUMS, artist.tar.xz.asc, work.tar.xz\n") == 1
+    assert done.stderr.count("Not reading work.tar.xz\n") == 1
     *labels, file_end, extraction_end = queued(site, "labels")
     assert (labels, file_end["total_processed"]) == (DUMP["labels"], 50)
     assert (extraction_end["version"], extraction_end["record_counts"]) == (folder.name, counts)
@@ -57,6 +57,42 @@ def test_a_dry_run_needs_no_broker_and_a_limit_marks_the_import_as_partial(site,
     assert (labels, file_end["total_processed"], file_end["partial"]) == (DUMP["labels"][:3], 3, True)
 
 
+def test_the_shells_process_substitution_is_a_path(site, folder):
+    script = f'"{BIN}/brainztableinator" publish --type labels <(cat "{folder}/label.tar.xz")'
+    site.command("-c", script, program="bash")
+    assert len(queued(site, "labels")) == len(DUMP["labels"]) + 2
+
+
+def test_an_older_dump_is_outdated_and_several_in_one_command_come_oldest_first(site):
+    older = write_dump(site.folder / "20261230-001001", {"labels": records(200, name="older")})
+    newer = write_dump(site.folder / "20270102-001001", {"labels": records(199, first=3, name="newer")})
+    service = site.start(DATA_TYPES="labels", PRUNE_AFTER_IMPORT="true")
+    site.command("publish", newer, older, "--wait")
+    service.wait_until("labels", dump=newer.name, vanished=0)
+    assert [each["version"] for each in service.of("labels")["imports"]] == [newer.name, older.name]
+
+    assert "older than 20270102-001001" in site.command("publish", older, "--wait", status=1).stderr
+    service.wait_until("labels", outdated=200, progress_text="outdated")
+    assert "Outdated: 200 records" in site.command("status").stdout
+    assert service.events("outdated dump")[0]["dump"] == older.name
+    assert site.names("labels") == ["newer"] * 199
+
+    site.command("publish", older, "--allow-older", "--wait")
+    eventually(lambda: site.names("labels") == ["older"] * 200)
+
+
+def test_a_copy_with_a_wrong_checksum_and_then_a_small_file_prune_nothing(site):
+    whole = write_dump(site.folder / "whole", {"labels": records(2000)})
+    cut = write_dump(site.folder / "cut", {"labels": records(1980)})
+    (cut / "SHA256SUMS").write_bytes((whole / "SHA256SUMS").read_bytes())
+    service = site.start(DATA_TYPES="labels", PRUNE_AFTER_IMPORT="true")
+    site.command("publish", whole)
+    assert "another checksum" in site.command("publish", cut, status=1).stderr
+    site.command("publish", write_dump(site.folder / "small", {"labels": records(3)}), "--wait")
+    service.wait_until("labels", progress_text="update done", vanished=0)
+    assert "0 of 2,000 would go" in site.command("prune", "labels").stdout
+
+
 def test_a_truncated_archive_sends_no_marker(site, folder):
     (folder / "label.tar.xz").write_bytes((folder / "label.tar.xz").read_bytes()[:-30])
     assert "label.tar.xz is truncated" in site.command("publish", folder, status=1).stderr
@@ -69,7 +105,7 @@ def test_a_bad_line_and_a_record_too_large_for_the_broker_cost_no_other(private_
     (site.folder / "labels.jsonl").write_bytes(b"\n".join(map(encode, lines)))
     report = site.command("publish", "labels.jsonl", status=1).stderr
     assert "labels.jsonl, line 2: not valid JSON" in report
-    assert "labels.jsonl, line 3: its 134,217,8" in report
+    assert f"labels.jsonl, line 3 ({mbid(2)}): its 134,217,8" in report
     *labels, file_end, _ = queued(site, "labels")
     assert ({each["name"] for each in labels}, file_end["total_processed"]) == ({"Name 1", "Name 3"}, 2)
 

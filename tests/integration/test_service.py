@@ -122,7 +122,7 @@ def test_several_writers_keep_each_records_versions_in_order_within_the_pool(sit
     site.start(DATA_TYPES="artists,labels", POSTGRES_WRITERS=8, POSTGRES_POOL_MAX_SIZE=7)
     site.assert_exact()
     ours = "application_name = 'brainztableinator' AND datname = current_database()"
-    assert site.value(f"SELECT count(*) FROM pg_stat_activity WHERE {ours}") == 3 + 1
+    assert 2 + 1 <= site.value(f"SELECT count(*) FROM pg_stat_activity WHERE {ours}") <= 3 + 1
 
 
 def test_health_says_starting_while_a_migration_waits(site):

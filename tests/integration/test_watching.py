@@ -9,7 +9,7 @@ import pika
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.messages import file_complete, records
+from tests.support.messages import extraction_complete, file_complete, records
 from tests.support.needs import program
 from tests.support.site import BIN, ROOT
 
@@ -31,7 +31,7 @@ def checks(site, status, **settings):
 def test_status_shows_the_figures_of_progress_and_the_reason_for_trouble(site):
     assert "No service at" in site.command("status", status=1).stderr
     service = site.start(DATA_TYPES="labels")
-    assert re.search(r"labels +idle +unknown", site.command("status").stdout)
+    assert re.search(r"labels +idle +no import yet", site.command("status").stdout)
     site.publish("labels", [*records(1234), b"bad"])
     service.wait_until("labels", inserted=1234, dead_lettered=1, backlog=0)
     assert re.search(r" 1,234 +0 +0 +1 +0 +\d+ MB", site.command("status").stdout)
@@ -63,8 +63,10 @@ def test_metrics_start_at_zero_survive_a_restart_and_satisfy_promtool(site):
     assert (
         at_start["records_total", "inserted", "labels"] == at_start["restarts_total", "killed", "labels"] == 0
     )
-    site.publish("labels", [*records(7), b"bad", file_complete(9)])
-    service.wait_until("labels", shortfall=1, dead_lettered=1)
+    site.publish(
+        "labels", [*records(7), b"bad", file_complete(9), extraction_complete("20270102-001001", labels=9)]
+    )
+    service.wait_until("labels", shortfall=1, dead_lettered=1, dump="20270102-001001")
     service.signal_consumer("labels", signal.SIGKILL)
     service.wait_until("labels", restarts=1, state="idle")
 

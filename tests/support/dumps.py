@@ -1,9 +1,13 @@
 """Dump files for tests: messages turned back into MusicBrainz's format, and packed as it packs them."""
 
+import hashlib
 import io
+import lzma
+import subprocess
 import tarfile
 
 from tests.support.messages import encode
+from tests.support.needs import program
 
 
 def as_entity(kind, message):
@@ -32,20 +36,45 @@ def lines_of(kind, messages):
     return b"\n".join(encode(as_entity(kind, message)) for message in messages)
 
 
-def archive(entity, content):
+def write_dump(folder, dump, **facts):
+    """One archive a type, from messages, and their checksums."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for kind, messages in dump.items():
+        (folder / f"{kind[:-1]}.tar.xz").write_bytes(archive(kind[:-1], lines_of(kind, messages), **facts))
+    write_checksums(folder)
+    return folder
+
+
+def write_checksums(folder):
+    sums = [f"{hashlib.sha256(p.read_bytes()).hexdigest()} *{p.name}\n" for p in folder.glob("*.tar.xz")]
+    (folder / "SHA256SUMS").write_text("".join(sums))
+
+
+def xz_in_blocks(content, block_size, *options):
+    """As `xz --threads` packs, which gives each block its size."""
+    command = [program("xz"), "-0", "--threads=2", f"--block-size={block_size}", *options]
+    return subprocess.run(command, input=content, capture_output=True, check=True).stdout
+
+
+def archive(entity, content, *, sequence=None, timestamp="", schema_number=1, block_size=None):
     members = [
-        ("TIMESTAMP", b"2027"),
+        ("TIMESTAMP", timestamp.encode()),
         ("COPYING", b""),
+        *([("REPLICATION_SEQUENCE", b"%d\n" % sequence)] if sequence else []),
         (f"mbdump/{entity}", content),
-        ("JSON_DUMPS_SCHEMA_NUMBER", b"1"),
+        ("JSON_DUMPS_SCHEMA_NUMBER", b"%d\n" % schema_number),
     ]
     packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:xz", preset=0) as tar:
+    with tarfile.open(fileobj=packed, mode="w") as tar:
         for name, data in members:
             member = tarfile.TarInfo(name)
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
-    return packed.getvalue()
+    return (
+        xz_in_blocks(packed.getvalue(), block_size)
+        if block_size
+        else lzma.compress(packed.getvalue(), preset=0)
+    )
 
 
 def _as_relation(relation):

@@ -29,8 +29,8 @@ def relation(number, target_type="artist", direction="forward", **fields):
     }
 
 
-def link(url, service="wikidata"):
-    return {"service": service, "url": url}
+def link(url, service="wikidata", **fields):
+    return {"service": service, "url": url, **fields}
 
 
 def file_complete(total, **fields):

@@ -46,7 +46,7 @@ class Model:
             for mbid, message in messages.items():
                 tables[kind][mbid] = (message["name"], *(_column(message, c) for c in COLUMNS[kind]), message)
                 for link in message.get("external_links") or []:
-                    if link.get("service") and link.get("url"):
+                    if link.get("service") and link.get("url") and not link.get("ended"):
                         links.add((mbid, entity, link["service"], link["url"]))
                 for relation in message.get("relations") or []:
                     if key := _relationship(mbid, entity, relation):

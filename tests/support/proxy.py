@@ -19,6 +19,23 @@ class Proxy:
         self._swallowing = True
         self._swallowed.update(self._sockets)
 
+    def reset_clients(self):
+        """The clients see their connections break, and the server sees nothing."""
+        self._swallowed.update(self._sockets)
+        for client in self._sockets[::2]:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
+    def swallow_requests(self):
+        """The server is still heard, but hears nothing more."""
+        self._swallowed.update(self._sockets[::2])
+
+    def end_swallowed(self):
+        """The server learns at last that those connections are gone."""
+        for each in self._swallowed:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def restore(self):
         """For new connections. The swallowed ones stay silent, as after a firewall forgets them."""
         self._swallowing = False

@@ -15,15 +15,11 @@ from tests.support.waiting import eventually
 _CONFIGURATION = Path(__file__).parents[2] / "supervisor.conf"
 
 
-class Service:
-    def __init__(self, command, environment, log_file):
-        self.port = int(environment["HEALTH_PORT"])
-        self.socket = environment["CONTROL_SOCKET"]
-        self.log_file = log_file
-        with log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, cwd=log_file.parent
-            )
+class Client:
+    """Of the HTTP interface."""
+
+    def __init__(self, port):
+        self.port = port
 
     def request(self, path, method="GET"):
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
@@ -43,19 +39,38 @@ class Service:
     def handled(self):
         return sum(self.health().get("message_counts", {}).values())
 
+    def wait_until(self, kind, seconds=30, **wanted):
+        try:
+            return eventually(lambda: wanted.items() <= (entry := self.of(kind)).items() and entry, seconds)
+        except AssertionError:
+            raise AssertionError(f"{kind} did not reach {wanted}: {self.of(kind)}") from None
+
+    def wait_for_reason(self, kind, text, seconds=30):
+        eventually(lambda: text in (self.of(kind)["reason"] or ""), seconds)
+        assert self.request("/health")[0] == 503
+
+    def _document(self, path):
+        with suppress(OSError, HTTPException):
+            return json.loads(self.request(path)[1])
+        return {}
+
+
+class Service(Client):
+    def __init__(self, command, environment, log_file):
+        super().__init__(int(environment["HEALTH_PORT"]))
+        self.socket = environment["CONTROL_SOCKET"]
+        self.log_file = log_file
+        with log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, cwd=log_file.parent
+            )
+
     def wait_for(self, status, seconds=30):
         def reached():
             assert self.process.poll() is None, self.log_file.read_text()
             return (health := self.health()).get("status") == status and health
 
         return eventually(reached, seconds)
-
-    def wait_until(self, kind, seconds=30, **wanted):
-        return eventually(lambda: wanted.items() <= (entry := self.of(kind)).items() and entry, seconds)
-
-    def wait_for_reason(self, kind, text, seconds=30):
-        eventually(lambda: text in (self.of(kind)["reason"] or ""), seconds)
-        assert self.request("/health")[0] == 503
 
     def signal_consumer(self, kind, number):
         pid = eventually(lambda: self.of(kind)["pid"])
@@ -81,11 +96,6 @@ class Service:
     def kill(self):
         self.process.kill()
         self.process.wait()
-
-    def _document(self, path):
-        with suppress(OSError, HTTPException):
-            return json.loads(self.request(path)[1])
-        return {}
 
 
 def supervisorctl(*arguments):

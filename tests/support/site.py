@@ -5,15 +5,16 @@ import subprocess
 import sys
 import uuid
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pika
 import psycopg
 
-from db.connection import Database
 from procs.local.daemon import free_port
-from procs.settings import load_settings
+from procs.runtime.database import connection_parameters, new_database
+from procs.runtime.settings import load_settings
 from tests.support.messages import TYPES, encode, file_complete
 from tests.support.model import Model
 from tests.support.service import Service
@@ -32,12 +33,15 @@ class Site:
         self._cleanup = ExitStack()
         # Not pytest's folder, whose path can be too long for a socket.
         self.folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="site-")))
-        self._admin = load_settings(server_environment).database_parameters
+        self._admin = connection_parameters(load_settings(server_environment))
         self.environment = server_environment | {
             "PATH": os.environ["PATH"],
             "POSTGRES_DATABASE": self.name,
             "MUSICBRAINZ_EXCHANGE_PREFIX": self.name,
             "STARTUP_DELAY": "0",
+            # So that no test can reach MusicBrainz's real servers.
+            "MUSICBRAINZ_DUMPS_URL": "http://127.0.0.1:1",
+            "METABRAINZ_API_URL": "http://127.0.0.1:1",
             "HEALTH_PORT": str(free_port()),
             "CONTROL_SOCKET": str(self.folder / "control.sock"),
         }
@@ -59,10 +63,13 @@ class Site:
             connection.execute(statement)
 
     def connect(self):
-        return psycopg.connect(**self.settings.database_parameters, autocommit=True)
+        return psycopg.connect(**connection_parameters(self.settings), autocommit=True)
 
-    def database(self):
-        return self._cleanup.enter_context(closing(Database(self.settings.database_parameters, 30)))
+    def database(self, **settings):
+        return self.closing(new_database(replace(self.settings, **settings)))
+
+    def closing(self, resource):
+        return self._cleanup.enter_context(closing(resource))
 
     def sql(self, query, parameters=None):
         with self.connect() as connection:
@@ -76,7 +83,7 @@ class Site:
         return self.value(f"SELECT count(*) FROM musicbrainz.{table}")
 
     def slow_down_writes(self, seconds):
-        """Inside each batch's transaction, after its rows are written."""
+        """Inside each batch's first transaction, which even an unchanged batch has."""
         self.sql(
             f"""
             CREATE OR REPLACE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
@@ -91,6 +98,27 @@ class Site:
         with self.connect() as connection, connection.transaction():
             connection.execute(f"LOCK musicbrainz.{table}")
             yield
+
+    @contextmanager
+    def row_locked(self, table, mbid):
+        with self.connect() as connection, connection.transaction():
+            connection.execute(f"SELECT FROM musicbrainz.{table} WHERE mbid = %s FOR UPDATE", [mbid])
+            yield
+
+    def add_trigger(self, table, body, when="BEFORE INSERT OR UPDATE"):
+        """A user's row trigger, which `DROP FUNCTION meddle CASCADE` removes."""
+        is_deferred = when.startswith("AFTER")
+        self.sql(
+            f"""
+            CREATE OR REPLACE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql
+                AS $$ BEGIN {body}; RETURN coalesce(NEW, OLD); END $$;
+            CREATE {"CONSTRAINT" * is_deferred} TRIGGER meddle {when} ON musicbrainz.{table}
+                {"INITIALLY DEFERRED" * is_deferred} FOR EACH ROW EXECUTE FUNCTION meddle()
+            """
+        )
+
+    def names(self, table):
+        return [name for (name,) in self.sql(f"SELECT name FROM musicbrainz.{table} ORDER BY mbid")]
 
     def exchange(self, kind):
         return f"{self.name}-{kind}"
@@ -169,6 +197,17 @@ class Site:
     def start_another(self, **settings):
         port = free_port()
         return self.start(HEALTH_PORT=port, CONTROL_SOCKET=self.folder / f"{port}.sock", **settings)
+
+    def launch(self, *arguments, **settings):
+        """A command that is left running, with its output in one pipe."""
+        environment = self.environment | {name: str(value) for name, value in settings.items()}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(
+            [BIN / "brainztableinator", *arguments], env=environment, cwd=self.folder, **pipes
+        )
+        self._cleanup.enter_context(process)
+        self._cleanup.callback(process.kill)
+        return process
 
     def command(self, *arguments, status=0, stdin=b"", program=BIN / "brainztableinator", **settings):
         environment = self.environment | {name: str(value) for name, value in settings.items()}

@@ -5,15 +5,14 @@ import pytest
 
 from tests.support.site import BIN
 
-COMMANDS = (
-    "run,local,demo,publish,status,check,migrate,verify,prune,dlq,dlq list,dlq show,dlq replay,dlq purge"
-)
+COMMANDS = "run,load,sync,local,demo,publish,status,check,migrate,verify,prune,dlq,dlq list,dlq show,dlq replay,dlq purge"
 
 
 @pytest.mark.parametrize("command", COMMANDS.split(","))
 def test_each_command_has_help_with_an_example(command):
     text = subprocess.check_output([BIN / "brainztableinator", *command.split(), "--help"], text=True)
     assert "Example:" in text
+    assert "<" not in text
     assert "--json" in text or command in ("run", "dlq")
 
 

@@ -3,19 +3,26 @@ import gzip
 import hashlib
 import json
 import lzma
+import random
 
 import pytest
 
-from db.data_types import ARTISTS, DATA_TYPES, LABELS
-from procs.dumps.reader import read_messages
-from procs.dumps.sources import find_sources
+from db.model.data_types import ALL_TYPES, ARTISTS, LABELS
+from db.model.versions import DumpVersion
+from procs.dumps.content import opened
+from procs.dumps.finding import Wanted, find_sources
+from procs.dumps.lines import texts_in_order
+from procs.dumps.reader import Reader
+from procs.dumps.sources import as_dumps
 from procs.dumps.translate import translator
-from procs.errors import Failure
+from procs.runtime.errors import Failure
+from tests.support.dump_workload import reordered
 from tests.support.dumps import archive, lines_of
 from tests.support.messages import TYPES, encode, file_complete, mbid, record
 from tests.support.needs import real_records
 from tests.support.workload import generate
 
+EVERYTHING = Wanted(ALL_TYPES.values())
 DUMP = generate(400, seed=1)
 LINES = lines_of("artists", DUMP["artists"])
 ARCHIVE = archive("artist", LINES)
@@ -26,26 +33,40 @@ def read(tmp_path):
     def read(name, content, **options):
         (path := tmp_path / "dümp folder" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-        [source], _ = find_sources([tmp_path / "dümp folder"], None)
-        runs = list(read_messages(source, **options))
-        return [json.loads(body) for run in runs for _, body in run.messages], [
-            b for r in runs for b in r.bad_lines
-        ]
+        [source] = find_sources([str(tmp_path / "dümp folder")], EVERYTHING).sources
+        reader = Reader.for_source(source, validates=True)
+        with opened(source) as opened_content:
+            runs = [run for text in texts_in_order(opened_content, **options) for run in reader.read(text)]
+            reader.require_records()
+        messages = [json.loads(each.body) for run in runs for each in run.envelopes if not each.refusal]
+        return messages, [(bad.number, bad.reason) for run in runs for bad in run.bad_lines()]
 
     return read
 
 
-def spelled_alike(messages):
-    return json.loads(json.dumps(messages).replace('"release_group"', '"release-group"'))
+def translated(data_type, entity):
+    return json.loads(translator(data_type)(encode(entity)).body)
 
 
-@pytest.mark.parametrize("kind", TYPES)
-def test_the_real_dump_translates_to_the_real_messages(read, kind):
-    dump = (real_records() / f"dump/{kind[:-1]}.jsonl").read_bytes()
-    expected = [
-        json.loads(line) for line in (real_records() / f"messages/{kind}.jsonl").read_bytes().splitlines()
-    ]
-    assert read(f"{kind[:-1]}.jsonl", dump) == (expected, [])
+def test_the_real_dump_translates_to_the_real_messages_but_says_which_links_have_ended(read, tmp_path):
+    ended_links = 0
+    for kind in TYPES:
+        name = f"{kind[:-1]}.jsonl"
+        messages, bad = read(name, (real_records() / "dump" / name).read_bytes())
+        (tmp_path / "dümp folder" / name).unlink()
+        expected = (real_records() / f"messages/{kind}.jsonl").read_bytes().splitlines()
+        for message in messages:
+            ended_links += sum(link.pop("ended", False) for link in message["external_links"])
+        assert (messages, bad) == (list(map(json.loads, expected)), [])
+    assert ended_links == 32
+
+
+@pytest.mark.parametrize("name", [*(f"dump/{kind[:-1]}" for kind in TYPES), "other-types/recording"])
+def test_a_line_gives_the_same_bytes_and_hashes_in_any_key_order(name):
+    translate = translator(ALL_TYPES[name.partition("/")[2] + "s"], with_catalogue=True)
+    for line in (real_records() / f"{name}.jsonl").read_bytes().splitlines():
+        one, other = translate(line), translate(encode(reordered(json.loads(line), random.Random(1))))
+        assert (one.body, one.catalogue.digest) == (other.body, other.catalogue.digest)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +74,7 @@ def test_the_real_dump_translates_to_the_real_messages(read, kind):
     {
         "artist.tar.xz": ARCHIVE,
         "ARTIST.TAR.XZ": ARCHIVE,
+        "artist (1).tar.xz": archive("artist", LINES, block_size=700),
         "artist.tar": lzma.decompress(ARCHIVE),
         "artist.jsonl.xz": lzma.compress(LINES[:999]) + lzma.compress(LINES[999:]),
         "artist.jsonl.gz": gzip.compress(LINES),
@@ -76,7 +98,7 @@ def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read):
         b"",
         b'{"id": "x", "name": "y"}',
         good.replace(b'"sort-name":', b'"sort-name":1,"a":'),
-        b"x" * 3 * 2**20,
+        b"x" * 9 * 2**20,
         good,
     ]
     messages, bad = read("artist.jsonl", b"\n".join(lines), longest=2 * 2**20)
@@ -106,7 +128,11 @@ def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read):
         ("artist.json", json.dumps(DUMP["artists"], indent=1).encode(), "wrong format"),
         ("artist.jsonl", LINES.decode().encode("utf-16"), "UTF-16"),
         ("artist.jsonl", b"\n", "no records"),
-        ("recording.tar.xz", ARCHIVE, "no dump file"),
+        ("notes.tar.xz", ARCHIVE, "no dump file"),
+        ("artist.tar.zst", b"\x28\xb5\x2f\xfd" + bytes(20), "zstd"),
+        ("artist.tar.xz.part", ARCHIVE[:900], "truncated"),
+        ("mbdump.tar.bz2", b"BZh", "download the JSON dumps"),
+        ("artist.jsonl.xz", lzma.compress(LINES[:999]) + b"x" + lzma.compress(LINES[999:])[1:], "corrupt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -149,17 +175,65 @@ def test_the_checksum_is_compared(read, tmp_path):
 )
 def test_the_discogs_id_comes_from_the_first_url_that_fits(urls, expected):
     relations = [{"type": "discogs", "target-type": "url", "url": {"resource": url}} for url in urls]
-    message = json.loads(translator(LABELS)(encode(record(1, type=None, relations=relations))))
+    message = translated(LABELS, record(1, type=None, relations=relations))
     assert (message["discogs_label_id"], message["external_links"]) == (expected, [])
 
 
 def test_a_relation_to_a_kind_of_entity_that_we_do_not_know_keeps_its_target():
     relations = [{"type": "x", "target-type": "mood", "mood": {"id": mbid(2)}}]
-    message = json.loads(translator(ARTISTS)(encode(record(1, relations=relations))))
+    message = translated(ARTISTS, record(1, relations=relations))
     assert message["relations"][0]["target_mbid"] == mbid(2)
 
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_generated_records_survive_the_round_trip(kind):
     lines = lines_of(kind, DUMP[kind]).split(b"\n")
-    assert spelled_alike([json.loads(translator(DATA_TYPES[kind])(line)) for line in lines]) == DUMP[kind]
+    assert [translated(ALL_TYPES[kind], line) for line in lines] == DUMP[kind]
+
+
+@pytest.mark.parametrize(("ended", "expected"), [((True, False), 2), ((True, True), 1)])
+def test_a_discogs_link_that_has_ended_is_the_last_choice(ended, expected):
+    relations = [
+        {"type": "discogs", "target-type": "url", "url": {"resource": f"discogs.com/label/{n}"}, "ended": e}
+        for n, e in enumerate(ended, 1)
+    ]
+    assert translated(LABELS, record(1, type=None, relations=relations))["discogs_label_id"] == expected
+
+
+@pytest.mark.parametrize("copy", ["label.tar.xz.1", "label.tar (1).xz", "label(2).tar.xz", "label.tar.zst"])
+def test_a_second_download_beside_the_first_is_not_passed_over(read, copy):
+    read("label.tar.xz", content := archive("label", lines_of("labels", DUMP["labels"])))
+    with pytest.raises(Failure, match=r"Both .* hold labels"):
+        read(copy, content)
+
+
+def test_dumps_are_told_apart_by_their_members_or_else_their_folders_and_come_oldest_first(tmp_path):
+    lines = lines_of("labels", DUMP["labels"])
+    files = {
+        "json-dump-200/label.tar.xz": archive("label", lines, sequence=200),
+        "20200101-001001/label.tar.xz": archive(
+            "label", lines, sequence=150, timestamp="2027-01-02 05:00:00.5+00"
+        ),
+        "20261230-001001/label.jsonl": lines,
+        "20261230-001001/artist.jsonl": LINES,
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "LATEST").touch()
+    paths = [
+        str(tmp_path / name) for name in ("20200101-001001", "json-dump-200", "LATEST", "20261230-001001")
+    ]
+    dumps = as_dumps(find_sources(paths, EVERYTHING).sources)
+    assert [(str(dump[0].version), len(dump)) for dump in dumps] == [
+        ("20261230-001001", 2),
+        ("20270102-050000", 1),
+        ("json-dump-200", 1),
+    ]
+
+
+def test_one_dump_is_the_same_by_its_folder_and_by_its_archive():
+    by_folder, before = DumpVersion.from_name("20270102-001001"), DumpVersion.from_name("20261230-001001")
+    by_archive = DumpVersion(7, packed_at=by_folder.started_at.replace(hour=20))
+    assert not by_folder.is_older_than(by_archive) and not by_archive.is_older_than(by_folder)
+    assert before.is_older_than(by_archive) and not by_archive.is_older_than(before)

@@ -1,10 +1,10 @@
 import re
-from dataclasses import fields
 
 import pytest
 
-from procs.errors import UsageError
-from procs.settings import Settings, load_settings
+from procs.runtime.database import connection_parameters
+from procs.runtime.errors import UsageError
+from procs.runtime.settings import declared, load_settings
 from tests.support.site import ROOT
 
 REQUIRED = {
@@ -26,9 +26,9 @@ REQUIRED = {
     ],
 )
 def test_an_embedded_port_wins(text, host, port):
-    parameters = load_settings(
-        REQUIRED | {"POSTGRES_HOST": text, "POSTGRES_PORT": "6000"}
-    ).database_parameters
+    parameters = connection_parameters(
+        load_settings(REQUIRED | {"POSTGRES_HOST": text, "POSTGRES_PORT": "6000"})
+    )
     assert (parameters["host"], parameters["port"]) == (host, port)
 
 
@@ -72,9 +72,28 @@ def test_a_malformed_value_is_named_and_not_quoted(name, text):
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("POSTGRES_SSL", "POSTGRES_TLS"),
+        ("PRUNE_AFTER_IMPORTS", "PRUNE_AFTER_IMPORT"),
+        ("RABBITMQ_USER", "RABBITMQ_USERNAME"),
+        ("log_level", "LOG_LEVEL"),
+    ],
+)
+def test_a_variable_that_is_nearly_ours_is_named(typed, meant):
+    [warning] = load_settings(REQUIRED | {typed: "true"}).warnings
+    assert typed in warning and f"did you mean {meant}?" in warning
+
+
+def test_variables_of_the_original_and_of_the_system_are_no_mistakes():
+    usual = ("POSTGRES_BATCH_MODE", "POSTGRES_POOL_MIN_SIZE", "RABBITMQ_SERVICE_PORT", "HOSTNAME", "PGPORT")
+    assert load_settings(REQUIRED | dict.fromkeys(usual, "1")).warnings == ()
+
+
 def test_the_reference_page_has_every_setting_with_its_default():
     page = (ROOT / "docs/configuration.md").read_text()
     documented = dict(re.findall(r"^\| `([A-Z_]+)` \| `?(.*?)`? \|", page, re.MULTILINE))
-    assert set(documented) == {field.name.upper() for field in fields(Settings)}
+    assert set(documented) == {field.name.upper() for field in declared()}
     shown = {name: text for name, text in documented.items() if text not in ("required", "none")}
     assert load_settings(REQUIRED | shown).shown() == load_settings(REQUIRED).shown()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pika.frame import Body, Header, Heartbeat, Method
 from pika.spec import Basic
 
-from procs.broker.shortcut import ShortcutConnection
+from procs.broker.pika_internals.shortcut import ShortcutConnection
 
 HEADERS = st.sampled_from([None, {}, {"x-delivery-count": 3}])
 MESSAGES = st.lists(st.tuples(st.booleans(), HEADERS, st.binary(max_size=60), st.booleans()), max_size=8)

@@ -29,6 +29,13 @@ def test_the_same_record_spelled_differently_is_unchanged(storage):
     before = versions(storage.site)
     counts = storage.write("artists", [json.dumps(message, indent=1, sort_keys=True).encode()])
     assert (counts.unchanged, versions(storage.site)) == (1, before)
+    assert storage.site.value("SELECT xmax::text FROM musicbrainz.artists") == "0"  # not even locked
+
+
+def test_a_link_that_has_ended_is_not_stored(storage):
+    storage.write("labels", [record(1, external_links=[link("old"), link("new")])])
+    counts = storage.write("labels", [record(1, external_links=[link("old", ended=True), link("new")])])
+    assert (storage.site.sql("SELECT url FROM musicbrainz.external_links"), counts.skipped) == ([("new",)], 0)
 
 
 def test_an_edit_keeps_the_ids_of_the_rows_that_stay(storage):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from db import schema
-from db.errors import IncompatibleDatabase, retrying_contention
+from db.errors import IncompatibleDatabase
 from tests.support import original
 from tests.support.messages import link, mbid, record, relation
 
@@ -43,6 +43,7 @@ def test_the_originals_layouts_are_adopted_with_their_rows(unmigrated, early):
 
 
 def test_the_pipelines_schema_job_succeeds_on_our_tables_and_duplicates_no_index(storage):
+    storage.site.command("migrate", "--catalogue")
     for statement in original.SCHEMA_JOB:
         storage.site.sql(statement)
     definitions = storage.site.sql(
@@ -54,8 +55,10 @@ def test_the_pipelines_schema_job_succeeds_on_our_tables_and_duplicates_no_index
 def test_instances_that_start_together_apply_each_migration_once(site):
     with ThreadPoolExecutor(6) as threads:
         databases = [site.database() for _ in range(6)]
-        applied = list(threads.map(lambda database: retrying_contention(schema.migrate, database), databases))
-    assert sorted(map(len, applied)) == [0] * 5 + [schema.LATEST_VERSION]
+        applied = list(
+            threads.map(lambda database: schema.bring_up_to_date(database, with_catalogue=False), databases)
+        )
+    assert sorted(map(len, applied)) == [0] * 5 + [schema.CORE.latest_version]
 
 
 def test_with_nothing_to_do_no_table_is_locked(storage):

@@ -1,0 +1,74 @@
+"""Messages that have left their queue, and wait in the database until they are where they belong.
+
+Holding them here lets a consumer acknowledge strictly in order, and keeps them from the broker's limit on
+deliveries.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from db.connection import Connection, one_value
+from db.model.data_types import DataType
+from db.model.tables import HELD
+from db.tables.bulk import array, delete_rows
+
+_PAGE_BYTES = 8 * 2**20
+
+
+class Purpose(StrEnum):
+    RETURNED = "returned"  # the broker has taken it back several times; it is written from here
+    REFUSED = "refused"  # on its way to the dead-letter queue
+
+
+class Held(Struct):
+    headers: dict[str, Any]
+    body: bytes
+    id: int = 0
+    deaths: int = 0  # how often a consumer took it up and did not live to say so
+
+
+def add(connection: Connection, data_type: DataType, purpose: Purpose, messages: Iterable[Held]) -> None:
+    statement = f"COPY {HELD} (data_type, purpose, headers, body) FROM STDIN (FORMAT binary)"
+    with connection.cursor().copy(statement) as copy:
+        copy.set_types(["text", "text", "bytea", "bytea"])
+        for message in messages:
+            copy.write_row(
+                (data_type.name, purpose.value, msgspec.json.encode(message.headers), message.body)
+            )
+
+
+def oldest(connection: Connection, data_type: DataType, purpose: Purpose, most: int) -> list[Held]:
+    """Up to that many, and only a few megabytes unless the first alone is larger."""
+    rows = connection.execute(
+        f"""
+        SELECT headers, body, id, deaths FROM (
+            SELECT *, sum(length(body)) OVER (ORDER BY id) - length(body) AS bytes_before
+            FROM (SELECT * FROM {HELD} WHERE data_type = %s AND purpose = %s ORDER BY id LIMIT %s) AS first
+        ) AS sized WHERE bytes_before < %s ORDER BY id
+        """,
+        [data_type.name, purpose.value, most, _PAGE_BYTES],
+        binary=True,
+    )
+    return [Held(msgspec.json.decode(headers), *rest) for headers, *rest in rows]
+
+
+def count(connection: Connection, data_type: DataType, purpose: Purpose) -> int:
+    query = f"SELECT count(*) FROM {HELD} WHERE data_type = %s AND purpose = %s"
+    return int(one_value(connection, query, [data_type.name, purpose.value]))
+
+
+def add_deaths(connection: Connection, messages: Sequence[Held], deaths: int) -> None:
+    """Sets each count to what it was when the message was read, plus `deaths`."""
+    connection.execute(
+        f"UPDATE {HELD} AS held SET deaths = counted.deaths"
+        " FROM unnest(%s::bigint[], %s::smallint[]) AS counted (id, deaths) WHERE held.id = counted.id",
+        [array(str(each.id) for each in messages), array(str(each.deaths + deaths) for each in messages)],
+    )
+
+
+def remove(connection: Connection, messages: Sequence[Held]) -> None:
+    delete_rows(connection, HELD, [message.id for message in messages])

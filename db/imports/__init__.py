@@ -1,0 +1,1 @@
+"""Imports: their lifecycle, their ledger, and the pruning that a whole one allows."""

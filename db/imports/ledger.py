@@ -1,0 +1,165 @@
+"""The record of imports, and of the MBIDs that each has seen."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from db.connection import Connection
+from db.model.data_types import DataType
+from db.model.envelopes import Arrival, Counts, Label, Position, Scope
+from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_full
+from db.model.tables import IMPORTS, SIGHTINGS
+from db.tables.bulk import array
+
+_COUNTED = ("inserted", "updated", "unchanged", "outdated", "dead_lettered")
+_SELECTED = ", ".join(
+    f"extract(epoch FROM {name})::float8" if name.endswith("_at") else name
+    for name in Import.__struct_fields__
+)
+
+
+class Found(Struct):
+    entry: Import
+    is_new: bool
+
+
+def recent(connection: Connection, data_type: DataType, limit: int = 5) -> list[Import]:
+    """The latest imports, newest first. The one that decides about pruning is always among them."""
+    latest = select(connection, data_type, "state <> %s", [ImportState.UNOPENED.value], limit)
+    if len(latest) == limit and not last_full(latest):
+        latest += in_states(connection, data_type, FULL_STATES)
+    return latest
+
+
+def last_full_import(connection: Connection, data_type: DataType) -> Import | None:
+    """One that is being counted again keeps its place, so that no earlier verdict comes back into force."""
+    condition = f"(state = ANY (%s::text[]) OR (state = '{ImportState.COUNTING}' AND shortfall IS NOT NULL))"
+    return next(iter(select(connection, data_type, condition, [array(FULL_STATES)])), None)
+
+
+def count_again(connection: Connection, entry: Import) -> None:
+    update(connection, entry.id, state=ImportState.COUNTING.value)
+
+
+def ended_with_version(connection: Connection, data_type: DataType) -> list[Import]:
+    """The last two, newest first, leaving out parts of dumps."""
+    is_hourly = "dump_version -> 'is_hourly' IS NOT NULL"
+    condition = f"dump_version IS NOT NULL AND (state = ANY (%s::text[]) OR (state = %s AND {is_hourly}))"
+    return select(connection, data_type, condition, [array(FULL_STATES), ImportState.UPDATE.value], limit=2)
+
+
+def last_dump_read(connection: Connection, data_type: DataType, *, with_catalogue: bool) -> Import | None:
+    """The last full dump that was read to its end with no loss, whatever its verdict on pruning."""
+    condition = f"""
+        dump_version IS NOT NULL AND dump_version -> 'is_hourly' IS NULL AND scope <> '{Scope.UPDATE}'
+        AND shortfall = 0 AND (has_catalogue OR NOT %s)
+    """
+    return next(iter(select(connection, data_type, condition, [with_catalogue])), None)
+
+
+def open_unlabelled(connection: Connection, data_type: DataType) -> Import | None:
+    found = select(connection, data_type, "key IS NULL AND state = ANY (%s::text[])", [array(OPEN_STATES)])
+    return next(iter(found), None)
+
+
+def in_states(
+    connection: Connection, data_type: DataType, states: Iterable[ImportState], limit: int = 1
+) -> list[Import]:
+    return select(connection, data_type, "state = ANY (%s::text[])", [array(states)], limit)
+
+
+def select(
+    connection: Connection,
+    data_type: DataType,
+    condition: str,
+    parameters: Sequence[Any] = (),
+    limit: int = 1,
+) -> list[Import]:
+    rows = connection.execute(
+        f"SELECT {_SELECTED} FROM {IMPORTS} WHERE data_type = %s AND {condition} ORDER BY id DESC LIMIT %s",
+        [data_type.name, *parameters, limit],
+    )
+    return [msgspec.convert(dict(zip(Import.__struct_fields__, row, strict=True)), Import) for row in rows]
+
+
+def find(connection: Connection, data_type: DataType, label: Label | None) -> Import | None:
+    """The import that the label names. Without a label, the one that no marker has ended yet."""
+    if label is None:
+        return open_unlabelled(connection, data_type)
+    return next(iter(select(connection, data_type, "key = %s", [label.key])), None)
+
+
+def find_or_open(connection: Connection, data_type: DataType, label: Label | None) -> Found:
+    if entry := find(connection, data_type, label):
+        return Found(entry, is_new=False)
+    version = label.version if label else None
+    opened = connection.execute(
+        f"""
+        INSERT INTO {IMPORTS} (data_type, key, version, dump_version, scope, state, is_first, began_after)
+        SELECT %s, %s, %s, %s::jsonb, %s, %s, NOT EXISTS (SELECT FROM {data_type.table}),
+            (SELECT coalesce(max(id), 0) FROM {SIGHTINGS})
+        ON CONFLICT (data_type, key) DO NOTHING
+        """,
+        [
+            data_type.name,
+            label and label.key,
+            version and str(version),
+            version and msgspec.json.encode(version),
+            (label.scope if label else Scope.UNSTATED).value,
+            (ImportState.RUNNING if label else ImportState.UNOPENED).value,
+        ],
+    )
+    entry = find(connection, data_type, label)
+    assert entry
+    return Found(entry, is_new=bool(opened.rowcount))
+
+
+def note_sighting(
+    connection: Connection, data_type: DataType, import_id: int | None, arrival: Arrival, mbids: Iterable[str]
+) -> Position:
+    """The MBIDs are kept in their order, with any that came twice."""
+    [(sighting, time)] = connection.execute(
+        f"""
+        INSERT INTO {SIGHTINGS} (data_type, import_id, arrival, mbids) VALUES (%s, %s, %s, %s::uuid[])
+        RETURNING id, extract(epoch FROM seen_at)::float8
+        """,
+        [data_type.name, import_id, arrival.value, array(mbids)],
+    ).fetchall()
+    return Position(sighting, time)
+
+
+def add_counts(
+    connection: Connection,
+    import_id: int | None,
+    counts: Counts,
+    nameless: int = 0,
+    expected: int | None = None,
+) -> None:
+    """The last step of a transaction, because it locks the import's row until the commit."""
+    if import_id is None or (counts == Counts() and not nameless and not expected):
+        return
+    additions = ", ".join(f"{name} = {name} + %({name})s" for name in (*_COUNTED, "nameless"))
+    opens = f"state = '{ImportState.UNOPENED}' AND %(has_stored)s"
+    parameters = {
+        "id": import_id,
+        "nameless": nameless,
+        "expected": expected,
+        "has_stored": counts.stored > 0,
+    }
+    connection.execute(
+        f"""
+        UPDATE {IMPORTS} SET {additions},
+            expected = CASE WHEN completed_at IS NULL THEN coalesce(%(expected)s, expected) ELSE expected END,
+            started_at = CASE WHEN {opens} THEN now() ELSE started_at END,
+            state = CASE WHEN {opens} THEN '{ImportState.RUNNING}' ELSE state END
+        WHERE id = %(id)s
+        """,
+        structs.asdict(counts) | parameters,
+    )
+
+
+def update(connection: Connection, import_id: int, **values: object) -> None:
+    assignments = ", ".join(f"{name} = %({name})s" for name in values)
+    connection.execute(f"UPDATE {IMPORTS} SET {assignments} WHERE id = %(id)s", {**values, "id": import_id})

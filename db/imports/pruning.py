@@ -1,0 +1,167 @@
+"""Removing the entities that the last whole dump no longer contained."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from db import schema
+from db.connection import Connection, Database, one_value
+from db.errors import WriteFailed
+from db.imports import ledger, vanished, verdicts
+from db.lease import keep_writers_out
+from db.model.data_types import DataType
+from db.model.imports import Import, ImportState, last_complete
+from db.model.records import Record
+from db.model.tables import IMPORTS, LINKS, RELATIONSHIPS, SIGHTINGS
+from db.retrying import retrying_contention
+from db.tables import changes, children, links, relationships
+from db.tables.bulk import array
+from db.tables.changes import ChangeKind
+
+MOST_UNFORCED = 0.02
+_CHUNK = 500
+_MBID_LENGTH = 36
+
+
+@dataclass
+class Plan:
+    data_type: DataType
+    refusal: str | None = None
+    whole: Import | None = None  # the dump that it goes by
+    last_sighting: int = 0
+    rows: int = 0
+    vanished: int = 0
+    packed_mbids: str = ""  # run together, which takes a third of a list's memory
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.packed_mbids) and not self.refusal
+
+    def chunks(self) -> Iterator[list[str]]:
+        step = _CHUNK * _MBID_LENGTH
+        for first in range(0, len(self.packed_mbids), step):
+            packed = self.packed_mbids[first : first + step]
+            yield [packed[at : at + _MBID_LENGTH] for at in range(0, len(packed), _MBID_LENGTH)]
+
+
+@dataclass
+class Removal:
+    refusal: str | None = None
+    removed: int = 0
+    kept: dict[str, str] = field(default_factory=dict)  # the MBIDs that PostgreSQL held on to, and why
+
+    @property
+    def problem(self) -> str | None:
+        for mbid, reason in self.kept.items():
+            return f"PostgreSQL kept {len(self.kept):,} of the vanished entities, such as {mbid}: {reason}"
+        return self.refusal
+
+
+def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
+    retrying_contention(lambda: verdicts.give_verdicts(database, data_type))
+    last_sighting = retrying_contention(lambda: _last_sighting(database, data_type))
+    with database.reading() as connection:
+        judged = ledger.last_full_import(connection, data_type)
+        if judged is None:
+            return Plan(data_type, _why_nothing_to_go_by(connection, data_type))
+        if judged.state is not ImportState.WHOLE:
+            advice = "import a whole dump again"
+            return Plan(data_type, f"the last full dump was {judged.title}, and {judged.reason}: {advice}")
+
+        vanished.allow_large_sets(connection)
+        result = Plan(data_type, None, judged, last_sighting)
+        result.rows = one_value(connection, f"SELECT count(*) FROM {vanished.removable_rows(data_type)}")
+        [(result.vanished, result.packed_mbids)] = connection.execute(
+            f"""
+            SELECT count(*) FILTER (WHERE {vanished.is_removal(data_type)}),
+                coalesce(string_agg(mbid::text, '' ORDER BY mbid), '')
+            FROM {vanished.rows(data_type, judged)}
+            """
+        ).fetchall()
+    if not force and result.vanished > result.rows * MOST_UNFORCED:
+        result.refusal = (
+            f"{judged.title} lacks {result.vanished:,} of {result.rows:,} rows, which is more than"
+            f" {MOST_UNFORCED * 100:g} %: use `prune --force` if that is right"
+        )
+    return result
+
+
+def prune(database: Database, data_type: DataType) -> Removal:
+    """Unasked, and so never with force."""
+    return remove(database, plan(database, data_type, force=False))
+
+
+def names(database: Database, planned: Plan) -> Iterator[tuple[str, str]]:
+    """The MBID and the name of each entity that would go."""
+    rows = vanished.removable_rows(planned.data_type)
+    for chunk in planned.chunks():
+        with database.reading() as connection:
+            query = f"SELECT mbid, name FROM {rows} AND mbid = ANY (%s::uuid[]) ORDER BY mbid"
+            found = connection.execute(query, [array(chunk)]).fetchall()
+        yield from found
+
+
+def remove(
+    database: Database, approved: Plan, on_progress: Callable[[int], None] = lambda _done: None
+) -> Removal:
+    """Remove in short transactions, unless the plan is a refusal. Spares whatever arrived since the plan."""
+    outcome = Removal(approved.refusal)
+    for chunk in approved.chunks() if approved.has_work else ():
+        parts = [chunk]
+        while parts:
+            part = parts.pop()
+            try:
+                outcome.removed += retrying_contention(partial(_remove, database, approved, part))
+            except WriteFailed as failure:
+                if len(part) == 1:
+                    outcome.kept[part[0]] = failure.problem
+                else:
+                    parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+        on_progress(len(chunk))
+    return outcome
+
+
+def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
+    data_type = approved.data_type
+    with database.writing([data_type.table, LINKS, RELATIONSHIPS]) as connection:
+        keep_writers_out(connection, data_type)
+        judged = ledger.last_full_import(connection, data_type)
+        if not (judged and approved.whole and judged.id == approved.whole.id):
+            return 0
+        rows = connection.execute(
+            f"""
+            DELETE FROM {data_type.table} AS entity WHERE mbid = ANY (ARRAY(
+                SELECT unnest(%s::uuid[]) EXCEPT {vanished.seen_after(data_type, approved.last_sighting)}
+            ))
+            RETURNING mbid, {vanished.is_removal(data_type)}
+            """,
+            [array(mbids)],
+        ).fetchall()
+        gone = [mbid for mbid, _ in rows]
+        listing_nothing = [Record(mbid) for mbid in gone]
+        links.synchronize(connection, data_type, listing_nothing, gone)
+        relationships.synchronize(connection, data_type, listing_nothing, gone)
+        if data_type.child_tables and schema.has_catalogue(connection):
+            children.delete(connection, data_type, gone)
+        removed = [mbid for mbid, is_removal in rows if is_removal]
+        changes.note(connection, data_type, judged.id, ChangeKind.REMOVED, removed)
+        connection.execute(
+            f"UPDATE {IMPORTS} SET vanished = greatest(vanished - %s, 0) WHERE id = %s",
+            [len(removed), judged.id],
+        )
+        return len(removed)
+
+
+def _why_nothing_to_go_by(connection: Connection, data_type: DataType) -> str | None:
+    if not one_value(connection, f"SELECT EXISTS (SELECT FROM {data_type.table})"):
+        return None
+    latest = last_complete(ledger.recent(connection, data_type))
+    detail = f"; the last was {latest.title}, and {latest.reason}" if latest else ""
+    return f"no import has completed a whole dump yet{detail}"
+
+
+def _last_sighting(database: Database, data_type: DataType) -> int:
+    # With no write under way, every later sighting of this type gets a higher id.
+    with database.writing() as connection:
+        keep_writers_out(connection, data_type)
+        return int(one_value(connection, f"SELECT coalesce(max(id), 0) FROM {SIGHTINGS}"))

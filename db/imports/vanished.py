@@ -1,0 +1,41 @@
+"""The stored entities that a whole dump did not contain, and that nothing has brought since."""
+
+from db.connection import Connection, one_value
+from db.model.child_tables import TRACKS
+from db.model.data_types import RECORDINGS, DataType
+from db.model.imports import Import
+from db.model.tables import HOURLY, SIGHTINGS
+
+
+def allow_large_sets(connection: Connection) -> None:
+    connection.execute("SET LOCAL work_mem = '64MB'")
+
+
+def is_removal(data_type: DataType) -> str:
+    """A condition on `entity`. A recording on a track outlives the line that an hourly dump gave it."""
+    if data_type is RECORDINGS:
+        return f"NOT EXISTS (SELECT FROM {TRACKS} WHERE recording_mbid = entity.mbid)"
+    return "true"
+
+
+def removable_rows(data_type: DataType) -> str:
+    return f"{data_type.table} AS entity WHERE {is_removal(data_type)}"
+
+
+def seen_after(data_type: DataType, sighting: int) -> str:
+    return f"SELECT unnest(mbids) FROM {SIGHTINGS} WHERE data_type = '{data_type.name}' AND id > {sighting}"
+
+
+def rows(data_type: DataType, whole: Import) -> str:
+    """For a FROM clause: the MBIDs of the vanished rows, as `entity`."""
+    return f"""(
+        -- A row that another program wrote since the dump began has no sighting.
+        SELECT mbid FROM {data_type.table} WHERE (updated_at >= to_timestamp({whole.started_at})) IS NOT TRUE
+        EXCEPT {seen_after(data_type, whole.began_after)}
+        EXCEPT SELECT mbid FROM {HOURLY} WHERE data_type = '{data_type.name}'
+    ) AS entity"""
+
+
+def count(connection: Connection, data_type: DataType, whole: Import) -> int:
+    query = f"SELECT count(*) FROM {rows(data_type, whole)} WHERE {is_removal(data_type)}"
+    return int(one_value(connection, query))

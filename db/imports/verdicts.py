@@ -1,0 +1,139 @@
+"""Counts what an ended import brought, records the verdict, and drops what is no longer needed."""
+
+from typing import NamedTuple
+
+import msgspec
+import psycopg
+
+from db import ordering
+from db.connection import Connection, Database, one_value
+from db.imports import ledger, vanished
+from db.imports.lifecycle import Evidence, judge
+from db.model.data_types import DataType
+from db.model.envelopes import Arrival
+from db.model.imports import FULL_STATES, Import, ImportState
+from db.model.tables import IMPORTS, SIGHTINGS
+from db.tables import changes
+from db.tables.bulk import array
+
+
+class _Seen(NamedTuple):
+    distinct: int
+    extra_copies: int
+
+
+def give_verdicts(database: Database, data_type: DataType) -> list[Import]:
+    """Judge the imports that wait for it, oldest first, and return them. Anyone may call this at any time."""
+    with database.reading() as connection:
+        due = ledger.in_states(connection, data_type, [ImportState.COUNTING], limit=1000)
+    return [entry for entry in reversed(due) if _give_verdict(database, data_type, entry)]
+
+
+def _give_verdict(database: Database, data_type: DataType, entry: Import) -> bool:
+    with database.reading() as connection:
+        vanished.allow_large_sets(connection)
+        evidence = _gather(connection, data_type, entry)
+    verdict = judge(evidence)
+    entry.state, entry.shortfall, entry.reason = verdict.state, verdict.shortfall, verdict.reason
+    entry.extra_copies = evidence.extra_copies
+
+    with database.writing(is_chore=True) as connection:
+        vanished.allow_large_sets(connection)
+        earlier = next(iter(ledger.in_states(connection, data_type, FULL_STATES)), None)
+        if entry.state is ImportState.WHOLE:
+            ordering.forget_hourly_before(connection, data_type, entry)
+            entry.vanished = 0 if entry.is_first else vanished.count(connection, data_type, entry)
+        elif earlier and earlier.vanished and entry.state is ImportState.UPDATE:
+            ledger.update(connection, earlier.id, vanished=vanished.count(connection, data_type, earlier))
+        still_due = connection.execute(
+            f"""
+            UPDATE {IMPORTS} SET state = %(state)s, shortfall = %(shortfall)s, reason = %(reason)s,
+                vanished = %(vanished)s, extra_copies = %(extra_copies)s
+            WHERE id = %(id)s AND state = '{ImportState.COUNTING}'
+                AND expected IS NOT DISTINCT FROM %(expected)s
+            """,
+            msgspec.to_builtins(entry),
+        ).rowcount
+        if not still_due:
+            raise psycopg.Rollback
+        if entry.state in FULL_STATES:
+            _forget_before(connection, data_type, entry, earlier)
+        changes.expire(connection, data_type)
+    return bool(still_due)
+
+
+def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evidence:
+    seen = _count_seen(connection, entry)
+    may_have_started_over = entry.key is None and seen.extra_copies > 0
+    # Whether the import is under half of the table is all that matters, so no more is counted.
+    enough = 2 * max(entry.expected or 0, seen.distinct) + 1
+    stored = f"SELECT count(*) FROM (SELECT FROM {vanished.removable_rows(data_type)} LIMIT %s) AS counted"
+    return Evidence(
+        announced=entry.expected,
+        distinct=seen.distinct,
+        stored_rows=one_value(connection, stored, [enough]),
+        nameless=entry.nameless,
+        extra_copies=seen.extra_copies,
+        last_pass_is_exact=may_have_started_over
+        and _count_last_pass(connection, entry) == (entry.expected, 0),
+        is_labelled=entry.key is not None,
+        is_hourly=bool(entry.dump_version and entry.dump_version.is_hourly),
+        is_partial=entry.partial,
+        why_partial=entry.reason,
+        scope=entry.scope,
+    )
+
+
+def _count_seen(
+    connection: Connection, entry: Import, first_sighting: int = 0, first_place: int = 1
+) -> _Seen:
+    [(distinct, extra_copies)] = connection.execute(
+        f"""
+        SELECT count(*), coalesce(sum(greatest(fresh_copies - 1, 0)), 0)::bigint FROM (
+            SELECT count(*) FILTER (WHERE arrival = '{Arrival.FRESH}') AS fresh_copies FROM (
+                SELECT arrival, unnest(CASE WHEN id = %(first)s THEN mbids[%(place)s:] ELSE mbids END) AS mbid
+                FROM {SIGHTINGS} WHERE import_id = %(import)s AND id >= %(first)s
+            ) AS seen GROUP BY mbid
+        ) AS once
+        """,
+        {"import": entry.id, "first": first_sighting, "place": first_place},
+    ).fetchall()
+    return _Seen(distinct, extra_copies)
+
+
+def _count_last_pass(connection: Connection, entry: Import) -> _Seen | None:
+    """After a crash the extractor starts its file again, so the last pass begins with the first record."""
+    start = connection.execute(
+        f"""
+        WITH first AS (
+            SELECT mbids[1] AS mbid FROM {SIGHTINGS} WHERE import_id = %(import)s AND mbids <> '{{}}'
+            ORDER BY id LIMIT 1
+        )
+        SELECT id, place FROM {SIGHTINGS}, first, unnest(array_positions(mbids, first.mbid)) AS place
+        WHERE import_id = %(import)s AND arrival = '{Arrival.FRESH}' ORDER BY id DESC, place DESC LIMIT 1
+        """,
+        {"import": entry.id},
+    ).fetchone()
+    return _count_seen(connection, entry, *start) if start else None
+
+
+def _forget_before(connection: Connection, data_type: DataType, full: Import, earlier: Import | None) -> None:
+    """Nothing that was seen before a full dump matters any more, but to an import that is still going on."""
+    connection.execute(
+        f"UPDATE {IMPORTS} SET state = %s, reason = 'it never ended' WHERE data_type = %s AND state = %s"
+        " AND key IS NOT NULL AND id < %s",
+        [
+            ImportState.ABANDONED.value,
+            data_type.name,
+            ImportState.RUNNING.value,
+            earlier.id if earlier else 0,
+        ],
+    )
+    unjudged = [ImportState.UNOPENED, ImportState.RUNNING, ImportState.COUNTING]
+    connection.execute(
+        f"""
+        DELETE FROM {SIGHTINGS} AS sighting WHERE data_type = %s AND id <= %s
+            AND NOT EXISTS (SELECT FROM {IMPORTS} WHERE id = sighting.import_id AND state = ANY (%s::text[]))
+        """,
+        [data_type.name, full.began_after, array(unjudged)],
+    )

@@ -1,0 +1,38 @@
+"""What `sync` remembers of each type that it keeps current."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from db.connection import Connection
+from db.model.tables import TYPES
+
+
+class Mirror(Struct):
+    with_catalogue: bool = True
+    last_packet: int = 0  # the last hourly dump that has been asked for
+    # Hourly dumps that had no archive when they were asked for, and may yet get one. Each has the time at
+    # which a later dump was first seen, or None.
+    awaited: dict[int, float | None] = {}
+
+
+def read(connection: Connection) -> dict[str, Mirror]:
+    rows = connection.execute(f"SELECT data_type, mirror::text FROM {TYPES} WHERE mirror IS NOT NULL")
+    return {name: msgspec.json.decode(text, type=Mirror) for name, text in rows}
+
+
+def write(connection: Connection, mirrors: Mapping[str, Mirror]) -> None:
+    """Forgets the types that are left out."""
+    connection.execute(
+        f"UPDATE {TYPES} SET mirror = NULL WHERE mirror IS NOT NULL AND data_type <> ALL (%s)",
+        [list(mirrors)],
+    )
+    connection.execute(
+        f"""
+        INSERT INTO {TYPES} AS stored (data_type, mirror) SELECT * FROM jsonb_each(%s::jsonb) ORDER BY 1
+        ON CONFLICT (data_type) DO UPDATE SET mirror = excluded.mirror
+        WHERE stored.mirror IS DISTINCT FROM excluded.mirror
+        """,
+        [msgspec.json.encode(mirrors)],
+    )

@@ -1,0 +1,1 @@
+"""What the data is: its types, messages and records. Nothing here talks to PostgreSQL."""

@@ -1,0 +1,70 @@
+"""An import, as the ledger keeps it and as `/progress` shows it."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from msgspec import Struct
+
+from db.model.envelopes import Scope
+from db.model.versions import DumpVersion
+
+
+class ImportState(StrEnum):
+    """db/imports/lifecycle.py gives the verdicts."""
+
+    UNOPENED = "unopened"  # it has had only refused messages, which may be strays, so it is not shown
+    RUNNING = "running"
+    COUNTING = "counting"  # it has ended, and its verdict is due
+    ABANDONED = "abandoned"  # it never ended, and two full dumps have come since
+    OUTDATED = "outdated"  # its dump is older than the stored one
+    UPDATE = "update"  # it is only a part of MusicBrainz
+    # The last import in one of these three states decides whether anything may be pruned.
+    WHOLE = "whole"  # a full dump that brought exactly what it announced
+    SHORT = "short"  # a full dump that lost records
+    DOUBTFUL = "doubtful"  # a full dump of which we cannot be sure
+
+
+OPEN_STATES = (ImportState.UNOPENED, ImportState.RUNNING)
+FULL_STATES = (ImportState.WHOLE, ImportState.SHORT, ImportState.DOUBTFUL)
+
+
+class Import(Struct):
+    id: int
+    state: ImportState
+    started_at: float = 0.0
+    completed_at: float | None = None
+    reason: str | None = None  # why it is not whole
+    key: str | None = None  # from its label
+    version: str | None = None  # the dump's name
+    dump_version: DumpVersion | None = None
+    scope: Scope = Scope.UNSTATED
+    partial: bool = False
+    is_first: bool = False  # its table was empty when it began
+    began_after: int = 0  # the last sighting before it
+    marker_digest: int | None = None
+    inserted: int = 0
+    updated: int = 0
+    unchanged: int = 0
+    outdated: int = 0
+    dead_lettered: int = 0
+    nameless: int = 0  # refused messages that named no MBID
+    extra_copies: int = 0
+    expected: int | None = None  # the publisher's estimate, until a marker announces the total
+    shortfall: int | None = None
+    vanished: int | None = None
+
+    @property
+    def handled(self) -> int:
+        return self.inserted + self.updated + self.unchanged + self.outdated + self.dead_lettered
+
+    @property
+    def title(self) -> str:
+        return f"import {self.id}" + (f" ({self.version})" if self.version else "")
+
+
+def last_complete(newest_first: Iterable[Import]) -> Import | None:
+    return next((each for each in newest_first if each.completed_at), None)
+
+
+def last_full(newest_first: Iterable[Import]) -> Import | None:
+    return next((each for each in newest_first if each.state in FULL_STATES), None)

@@ -1,0 +1,41 @@
+"""The tables that all data types share."""
+
+from dataclasses import dataclass
+
+SCHEMA = "musicbrainz"
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    columns: dict[str, str]  # those that we write, with their SQL types
+
+    def __str__(self) -> str:
+        return f"{SCHEMA}.{self.name}"
+
+
+LINKS = Table(
+    "external_links", {"mbid": "uuid", "entity_type": "text", "service_name": "text", "url": "text"}
+)
+RELATIONSHIP_KEY = {
+    "source_mbid": "uuid",
+    "target_mbid": "uuid",
+    "source_entity_type": "text",
+    "target_entity_type": "text",
+    "relationship_type": "text",
+    "begin_date": "text",
+    "end_date": "text",
+    "attributes": "jsonb",
+}
+RELATIONSHIPS = Table(
+    "relationships",
+    {**RELATIONSHIP_KEY, "source_listing": "smallint", "target_listing": "smallint", "ended": "boolean"},
+)
+
+CHANGES = f"{SCHEMA}.changes"
+TYPES = f"{SCHEMA}.ingest_types"
+IMPORTS = f"{SCHEMA}.ingest_imports"
+SIGHTINGS = f"{SCHEMA}.ingest_sightings"
+HOURLY = f"{SCHEMA}.ingest_hourly"
+HELD = f"{SCHEMA}.ingest_held"
+BOOKKEEPING = (CHANGES, TYPES, IMPORTS, SIGHTINGS, HOURLY, HELD)

@@ -1,0 +1,191 @@
+"""Which version of a record wins. This is the only place that decides it.
+
+A type has one writer, so records apply in the order in which they arrive. There are three exceptions, and
+a record that falls under one is *outdated*:
+
+1. Its dump is older than the newest full dump that has been begun.
+2. An hourly dump that is newer than its dump has brought the same record.
+3. It is a replayed dead letter, and its record has arrived, or been missed by a full dump, since then.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from db.connection import Connection
+from db.imports import ledger
+from db.model.data_types import DataType
+from db.model.envelopes import Arrival, Label, Position
+from db.model.imports import Import
+from db.model.tables import HOURLY, IMPORTS, SIGHTINGS, TYPES
+from db.model.versions import DumpVersion
+from db.tables.bulk import array
+
+
+def newest_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
+    """The newest full dump of which this type has had any record."""
+    query = f"SELECT newest_dump::text FROM {TYPES} WHERE data_type = %s AND newest_dump IS NOT NULL"
+    row = connection.execute(query, [data_type.name]).fetchone()
+    return msgspec.json.decode(row[0], type=DumpVersion) if row else None
+
+
+def current_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
+    """The newest dump, full or hourly, that has been read to its end since the last full one began."""
+    newest = None
+    for entry in ledger.ended_with_version(connection, data_type):
+        assert entry.dump_version
+        if newest is None or newest.is_older_than(entry.dump_version):
+            newest = entry.dump_version
+        if not entry.dump_version.is_hourly:
+            break
+    return newest
+
+
+def newer_dump(connection: Connection, data_type: DataType, label: Label | None) -> DumpVersion | None:
+    """Rule 1: the dump that makes every record with this label outdated, if there is one."""
+    if not (label and label.version):
+        return None
+    if label.allow_older and label.version.is_hourly:
+        return None
+    newest = newest_dump(connection, data_type)
+    return newest if newest and label.version.is_older_than(newest) else None
+
+
+def note_beginning(connection: Connection, data_type: DataType, label: Label) -> None:
+    """Call this once for each import, before its first records are judged."""
+    if not label.version or label.version.is_hourly:
+        return
+    if label.allow_older:
+        connection.execute(f"UPDATE {TYPES} SET newest_dump = NULL WHERE data_type = %s", [data_type.name])
+        connection.execute(f"DELETE FROM {HOURLY} WHERE data_type = %s", [data_type.name])
+    note_dump(connection, data_type, label.version)
+
+
+def note_dump(connection: Connection, data_type: DataType, version: DumpVersion) -> None:
+    newest = newest_dump(connection, data_type)
+    if newest and version.is_older_than(newest):
+        return
+    if newest and not newest.is_older_than(version):
+        # The same dump in another form may say less about itself.
+        version = DumpVersion(
+            newest.sequence if version.sequence is None else version.sequence,
+            version.started_at or newest.started_at,
+            version.packed_at or newest.packed_at,
+        )
+    connection.execute(
+        f"UPDATE {TYPES} SET newest_dump = %s::jsonb WHERE data_type = %s",
+        [msgspec.json.encode(version), data_type.name],
+    )
+
+
+def overtaken_by_hourly(
+    connection: Connection, data_type: DataType, label: Label | None, mbids: Collection[str]
+) -> set[str]:
+    """Rule 2."""
+    if not (label and label.version) or label.allow_older:
+        return set()
+    # Only the type's few hourly imports are read, so the comparison can stay in one place.
+    rows = connection.execute(
+        f"""
+        SELECT dump_version::text, array_agg(mbid::text) FROM {HOURLY} AS hourly
+        JOIN {IMPORTS} AS import ON import.id = hourly.import_id
+        WHERE hourly.data_type = %(type)s AND mbid = ANY (%(mbids)s::uuid[])
+            AND EXISTS (SELECT FROM {HOURLY} WHERE data_type = %(type)s)
+        GROUP BY import.id
+        """,
+        {"type": data_type.name, "mbids": array(mbids)},
+    )
+    overtaken: set[str] = set()
+    for hourly_version, brought in rows:
+        if label.version.is_older_than(msgspec.json.decode(hourly_version, type=DumpVersion)):
+            overtaken.update(brought)
+    return overtaken
+
+
+def note_hourly(connection: Connection, data_type: DataType, import_id: int, mbids: Collection[str]) -> None:
+    connection.execute(
+        f"""
+        INSERT INTO {HOURLY} (data_type, mbid, import_id) SELECT %s, unnest(%s::uuid[]), %s
+        ON CONFLICT (data_type, mbid) DO UPDATE SET import_id = excluded.import_id
+        """,
+        [data_type.name, array(sorted(mbids)), import_id],
+    )
+
+
+def forget_hourly_before(connection: Connection, data_type: DataType, whole: Import) -> None:
+    """A whole dump has taken the place of the hourly ones before it."""
+    query = f"SELECT id, dump_version::text FROM {IMPORTS} WHERE id IN (SELECT import_id FROM {HOURLY} WHERE"
+    rows = connection.execute(f"{query} data_type = %s)", [data_type.name])
+    replaced = [
+        str(import_id)
+        for import_id, version in rows
+        if whole.dump_version
+        and msgspec.json.decode(version, type=DumpVersion).is_older_than(whole.dump_version)
+    ]
+    connection.execute(
+        f"DELETE FROM {HOURLY} WHERE data_type = %s AND import_id = ANY (%s::bigint[])",
+        [data_type.name, array(replaced)],
+    )
+
+
+class _Rewrite(NamedTuple):
+    time: float
+    by_another_program: bool
+
+
+def superseded_letters(
+    connection: Connection, data_type: DataType, letters: Mapping[str, Position]
+) -> set[str]:
+    """Rule 3. Only a letter that names no sighting is judged by the clock: nothing else is known of it."""
+    if not letters:
+        return set()
+    full_import = ledger.last_full_import(connection, data_type)
+    last_seen = _last_seen(connection, data_type, letters)
+    rewrites = _last_rewrites(connection, data_type, letters)
+    superseded = set()
+    for mbid, refused_at in letters.items():
+        later_events = [last_seen[mbid]] if mbid in last_seen else []
+        if full_import:
+            later_events.append(Position(full_import.began_after + 1, full_import.started_at))
+        rewrite = rewrites.get(mbid)
+        if rewrite and (rewrite.by_another_program or refused_at.sighting is None):
+            later_events.append(Position(None, rewrite.time))
+        if any(_is_after(event, refused_at) for event in later_events):
+            superseded.add(mbid)
+    return superseded
+
+
+def _is_after(event: Position, refusal: Position) -> bool:
+    if event.sighting is not None and refusal.sighting is not None:
+        return event.sighting > refusal.sighting
+    return event.time > refusal.time
+
+
+def _last_seen(
+    connection: Connection, data_type: DataType, letters: Mapping[str, Position]
+) -> dict[str, Position]:
+    earliest = min(position.sighting or 0 for position in letters.values())
+    rows = connection.execute(
+        f"""
+        SELECT mbid, max(id), extract(epoch FROM max(seen_at))::float8
+        FROM (
+            SELECT id, seen_at, unnest(mbids) AS mbid FROM {SIGHTINGS}
+            WHERE data_type = %s AND id > %s AND arrival <> %s
+        ) AS seen
+        WHERE mbid = ANY (%s::uuid[]) GROUP BY mbid
+        """,
+        [data_type.name, earliest, Arrival.REPLAYED.value, array(letters)],
+    )
+    return {mbid: Position(sighting, time) for mbid, sighting, time in rows}
+
+
+def _last_rewrites(
+    connection: Connection, data_type: DataType, mbids: Collection[str]
+) -> dict[str, _Rewrite]:
+    rows = connection.execute(
+        f"SELECT mbid, extract(epoch FROM updated_at)::float8, mapping IS NULL FROM {data_type.table}"
+        " WHERE mbid = ANY (%s::uuid[]) AND updated_at IS NOT NULL",
+        [array(mbids)],
+    )
+    return {mbid: _Rewrite(time, is_foreign) for mbid, time, is_foreign in rows}

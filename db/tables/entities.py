@@ -1,0 +1,151 @@
+"""The entity tables: one row an MBID."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import psycopg
+
+from db.connection import Connection
+from db.model.data_types import DataType
+from db.model.digests import digest
+from db.model.envelopes import Envelope
+from db.model.messages import record_fields
+from db.model.records import MAPPING_VERSION, Record, stored_record
+from db.model.tables import Table
+from db.tables.bulk import array, copy_rows, select_from_json
+
+PAGE_BYTES = 4 * 2**20
+
+
+class Stored(NamedTuple):
+    """What the table has for an MBID whose envelope is not, byte for byte, the stored one."""
+
+    has_row: bool
+    content_digest: int | None = None  # None if the row's hashes cannot be trusted
+    has_same_catalogue: bool | None = None  # None if it has had no line yet
+
+
+class Written(NamedTuple):
+    inserted: list[str]
+    updated: list[str]
+
+
+def look_up(connection: Connection, data_type: DataType, envelopes: Sequence[Envelope]) -> dict[str, Stored]:
+    """Leaves out the MBIDs whose envelope is the stored one. Takes one envelope an MBID."""
+    has_catalogue = envelopes[0].catalogue is not None
+    catalogue_digests = [str(each.catalogue.digest) for each in envelopes if each.catalogue]
+    same_catalogue = "stored.catalogue_digest = incoming.catalogue_digest" if has_catalogue else "true"
+    rows = connection.execute(
+        f"""
+        SELECT incoming.mbid, stored.mbid IS NOT NULL,
+            CASE WHEN stored.mapping = {MAPPING_VERSION} THEN stored.content_digest END,
+            {same_catalogue}
+        FROM unnest(%s::uuid[], %s::bigint[], %s::bigint[]) AS incoming (mbid, digest, catalogue_digest)
+        LEFT JOIN LATERAL (  -- the LIMIT keeps this an index lookup whatever the statistics say
+            SELECT * FROM {data_type.table} WHERE mbid = incoming.mbid LIMIT 1
+        ) AS stored ON true
+        WHERE (stored.digest = incoming.digest AND stored.mapping = {MAPPING_VERSION} AND {same_catalogue})
+            IS NOT TRUE
+        """,
+        [
+            array([each.mbid or "" for each in envelopes]),
+            array([str(digest(each.body)) for each in envelopes]),
+            array(catalogue_digests),
+        ],
+    )
+    absent = Stored(False)
+    return {row[0]: Stored(*row[1:]) if row[1] else absent for row in rows.fetchall()}
+
+
+def table_for(data_type: DataType, record: Record) -> Table:
+    return data_type.table_with_catalogue if record.catalogue else data_type.table
+
+
+def insert(connection: Connection, data_type: DataType, records: Sequence[Record]) -> None:
+    if records:
+        rows = [_row(record, record.body) for record in records]
+        copy_rows(connection, table_for(data_type, records[0]), rows)
+
+
+def upsert(
+    connection: Connection, data_type: DataType, records: Sequence[Record], *, rewrite: bool
+) -> Written:
+    """Lock the records' rows, and rewrite those that differ."""
+    if not records:
+        return Written([], [])
+    table = table_for(data_type, records[0])
+    differs = "stored.data IS DISTINCT FROM excluded.data"
+    if records[0].catalogue:
+        differs += " OR stored.catalogue_digest IS DISTINCT FROM excluded.catalogue_digest"
+    assignments = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name != "mbid")
+    rows = connection.execute(
+        f"""
+        INSERT INTO {table} AS stored ({", ".join(table.columns)}) {select_from_json(table.columns)}
+        ON CONFLICT (mbid) DO UPDATE SET {assignments},
+            updated_at = CASE WHEN {differs} THEN now() ELSE stored.updated_at END
+        WHERE {rewrite} OR stored.mapping IS DISTINCT FROM excluded.mapping OR {differs}
+            OR (stored.content_digest IS NULL AND excluded.content_digest IS NOT NULL)
+        RETURNING mbid, xmax = 0, updated_at = now()
+        """,
+        [msgspec.json.encode([_row(record, msgspec.Raw(record.body)) for record in records])],
+    ).fetchall()
+    return Written(
+        inserted=[mbid for mbid, is_new, _ in rows if is_new],
+        updated=[mbid for mbid, is_new, has_changed in rows if has_changed and not is_new],
+    )
+
+
+def read_records(
+    connection: Connection, data_type: DataType, mbids: Iterable[str]
+) -> Iterator[tuple[str, Record | None]]:
+    """The stored record of each MBID that has a row, None if unreadable; a few megabytes at a time."""
+    sizes = connection.execute(
+        f"SELECT mbid, pg_column_size(data) FROM {data_type.table} WHERE mbid = ANY (%s::uuid[])",
+        [array(mbids)],
+    ).fetchall()
+    for page in pages(sizes):
+        for mbid, data in _read_data(connection, data_type, page):
+            yield mbid, stored_record(data_type, mbid, data)
+
+
+def pages(sizes: Iterable[tuple[Any, ...]]) -> Iterator[list[str]]:
+    """Group MBIDs by the stored size of their `data`, so that a run of large records is not read at once."""
+    page: list[str] = []
+    total = 0
+    for mbid, size in sizes:
+        page.append(mbid)
+        is_compressed = (size or 0) >= 2000
+        total += (size or 0) * (8 if is_compressed else 1)
+        if total >= PAGE_BYTES:
+            yield page
+            page, total = [], 0
+    if page:
+        yield page
+
+
+def _read_data(
+    connection: Connection, data_type: DataType, mbids: Collection[str]
+) -> list[tuple[str, bytes | None]]:
+    """Only the fields that we know: a few kilobytes of jsonb can be a gigabyte of text, as 1e131000 shows."""
+    known = array(["type", "id", "mbid", "name", *record_fields(data_type)])
+    query = f"""
+        SELECT mbid, CASE WHEN jsonb_typeof(data) = 'object' THEN
+            (data - ARRAY(SELECT key FROM jsonb_object_keys(data) AS key WHERE key <> ALL (%s::text[])))::text
+        END FROM {data_type.table} WHERE mbid = ANY (%s::uuid[])
+    """
+    try:
+        with connection.transaction():
+            rows = connection.execute(query, [known, array(mbids)]).fetchall()
+    except (psycopg.errors.ProgramLimitExceeded, psycopg.errors.InternalError_):
+        if len(mbids) == 1:
+            return [(mbid, None) for mbid in mbids]
+        return [row for mbid in mbids for row in _read_data(connection, data_type, [mbid])]
+    return [(mbid, data and data.encode()) for mbid, data in rows]
+
+
+def _row(record: Record, data: object) -> tuple[Any, ...]:
+    row = (record.mbid, *record.values, digest(record.body), record.content_digest, MAPPING_VERSION, data)
+    if catalogue := record.catalogue:
+        return (*row, *catalogue.values, catalogue.digest)
+    return row

@@ -1,0 +1,64 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from procs.cli.options import (
+    AllowOlder,
+    CheckOnly,
+    DatabaseUrl,
+    Json,
+    Limit,
+    Partial,
+    Paths,
+    Rewrite,
+    Types,
+    Whole,
+    loadable_types,
+    named_types,
+    scope_of,
+    settings_for,
+)
+from procs.cli.signals import stopped_by_signals
+
+WORKER_MODULE = "procs.dumps.loading.worker"
+Core = Annotated[bool, Option("--core", help="Leave the catalogue out, to save disk.")]
+Prune = Annotated[bool, Option("--prune", help="After a whole dump, remove the entities that it lacked.")]
+
+
+def load(
+    paths: Paths,
+    types: Types = None,
+    database: DatabaseUrl = None,
+    core: Core = False,
+    prune: Prune = False,
+    limit: Limit = None,
+    partial: Partial = False,
+    whole: Whole = False,
+    allow_older: AllowOlder = False,
+    rewrite: Rewrite = False,
+    dry_run: CheckOnly = False,
+    as_json: Json = False,
+) -> None:
+    """Load dump files straight into PostgreSQL, with the catalogue.
+
+    Exits with 1 if a line or a file had to be left out.
+
+    Example: brainztableinator load ~/Downloads/20270102-001001 --database postgresql:///music
+    """
+    from procs.runtime.forking import fork_server
+
+    with stopped_by_signals(is_failure=True), fork_server(WORKER_MODULE):  # its imports run beside ours
+        from procs.cli.loading import load_visibly, report
+        from procs.cli.watching import find_and_announce
+        from procs.dumps.finding import Wanted
+        from procs.dumps.loading.options import LoadOptions
+
+        settings, possible = settings_for(database, with_database=not dry_run), loadable_types(core=core)
+        scope = scope_of(partial=partial, whole=whole)
+        options = LoadOptions(
+            limit, scope, allow_older, dry_run, with_catalogue=not core, prune=prune, rewrite=rewrite
+        )
+        sources = find_and_announce(paths, Wanted(possible.values(), named_types(types, possible)), settings)
+        summary = load_visibly(settings, sources, options)
+    report(summary, options, as_json=as_json)
+    raise Exit(0 if summary.ok else 1)

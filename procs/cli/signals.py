@@ -1,0 +1,29 @@
+"""Ending a long command on a signal, with its clean-up left to run."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from procs.runtime.errors import Failure
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+        raise KeyboardInterrupt
+
+    for number in _ENDING_SIGNALS:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if is_failure:
+            raise Failure(
+                "Stopped before everything was stored. The same command finishes the job."
+            ) from None

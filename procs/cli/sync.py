@@ -1,0 +1,60 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from db.model.data_types import ALL_TYPES
+from procs.cli.load import WORKER_MODULE
+from procs.cli.options import (
+    AllowOlder,
+    DatabaseUrl,
+    DryRun,
+    Json,
+    Limit,
+    Rewrite,
+    Types,
+    named_types,
+    settings_for,
+)
+from procs.cli.signals import stopped_by_signals
+
+CoreOrCatalogue = Annotated[
+    bool | None, Option("--core/--catalogue", help="Leave the catalogue out, or take it. This is remembered.")
+]
+
+
+def sync(
+    watch: Annotated[
+        bool, Option("--watch", help="Keep doing so, and serve /health and the status page.")
+    ] = False,
+    types: Types = None,
+    database: DatabaseUrl = None,
+    core: CoreOrCatalogue = None,
+    prune: Annotated[bool, Option("--prune/--no-prune", help="Remove what a whole dump lacks.")] = True,
+    limit: Limit = None,
+    allow_older: AllowOlder = False,
+    rewrite: Rewrite = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Fetch and load what MusicBrainz has published since the last time.
+
+    It remembers --type and --core; `--type all` takes every type again.
+
+    Example: brainztableinator sync --type artists --type labels --database postgresql:///music
+    """
+    from procs.runtime.forking import fork_server
+
+    is_ok = True
+    with stopped_by_signals(is_failure=not watch), fork_server(WORKER_MODULE):
+        from procs.cli.syncing import keep_syncing, sync_once
+        from procs.dumps.loading.options import LoadOptions
+        from procs.dumps.mirror.choice import Choice
+
+        settings = settings_for(database)
+        options = LoadOptions(limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite)
+        choice = Choice(named_types(types, ALL_TYPES), None if core is None else not core)
+        if watch:
+            keep_syncing(settings, choice, options, as_json=as_json)
+        else:
+            is_ok = sync_once(settings, choice, options, as_json=as_json)
+    raise Exit(0 if is_ok else 1)

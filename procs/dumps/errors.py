@@ -1,0 +1,31 @@
+"""The ways in which reading a source fails."""
+
+from procs.runtime.errors import Failure
+
+
+class BadFile(Failure):
+    """Nothing more can be read from this source."""
+
+
+class Unreadable(Exception):
+    """The same, from code that does not know the source. The message completes "FILE is …"."""
+
+
+class TryLater(Failure):
+    """A download cannot be had now, and may be later."""
+
+    def __init__(self, message: str, seconds: float = 0) -> None:
+        super().__init__(message)
+        self.seconds = seconds  # how long the server has asked us to wait
+
+
+class NotYet(TryLater):
+    """A dump is still being uploaded."""
+
+
+class AccessRefused(Failure):
+    """The server wants a token or a login, or another one."""
+
+
+class NotFound(TryLater):
+    """The server says that there is no such file."""

@@ -1,0 +1,1 @@
+"""Writing dump files straight into PostgreSQL."""

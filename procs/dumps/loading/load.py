@@ -1,0 +1,144 @@
+"""A whole load: its types side by side in a few lanes, all served by the same worker processes."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from db import indexes, schema
+from db.model.data_types import RECORDINGS
+from db.model.tables import LINKS, RELATIONSHIPS
+from procs.dumps.events import Event, Notice
+from procs.dumps.loading import planning
+from procs.dumps.loading.importing import Importer, Lane
+from procs.dumps.loading.options import LoadOptions
+from procs.dumps.loading.persistence import persist
+from procs.dumps.loading.watch import Watch
+from procs.dumps.loading.workers import Workers, running_workers
+from procs.dumps.sources import Parts, Source, as_dumps
+from procs.ingest.pool import connection_limit
+from procs.runtime.board import State
+from procs.runtime.database import new_database, open_database
+from procs.runtime.errors import Failure
+from procs.runtime.settings import Settings
+from procs.runtime.units import size_text
+
+# While one type's indexes are built, the other lane keeps the workers busy. Each lane has two connections.
+_LANES = 2
+
+
+class Loader:
+    """Its workers come from the fork server, which must be running."""
+
+    def __init__(self, settings: Settings, options: LoadOptions, watch: Watch) -> None:
+        self._settings = settings
+        self._options = options
+        self._watch = watch
+        self._lanes: list[Lane] = []
+        self._unwritten_entities: set[str] = set()
+        self._is_over = False
+        self._crash: Exception | None = None
+
+    @contextmanager
+    def running(self) -> Iterator["Loader"]:
+        """Migrates first. A database that is down now is a Failure; a later outage is waited out."""
+        worker_count, lane_count = len(os.sched_getaffinity(0)), _LANES
+        if not self._options.dry_run:
+            with open_database(self._settings, any_version=True) as database:
+                for name in schema.bring_up_to_date(database, with_catalogue=self._options.with_catalogue):
+                    self._watch.emit(Notice(f"Applied {name}"))
+                connections = connection_limit(database) // 2  # the rest are for a service and for readers
+            lane_count = _LANES if connections >= 3 * _LANES else 1
+            worker_count = max(min(worker_count, connections - 2 * lane_count), 1)
+        with ExitStack() as stack:
+            stack.callback(self._close)
+            workers = stack.enter_context(
+                running_workers(self._settings, worker_count, self._watch.note_outage)
+            )
+            self._lanes = [self._new_lane(workers) for _ in range(lane_count)]
+            try:
+                yield self
+            finally:
+                self._is_over = True
+
+    def load(self, sources: Sequence[Source], *, announces_disk: bool = True) -> Iterator[Event]:
+        """Raises Failure, before anything is written, if a dump is too old."""
+        imports = [parts for dump in as_dumps(sources) for parts in dump]
+        if not self._options.dry_run:
+            imports = persist(partial(self._plan, imports, announces_disk), "", self._watch.note_outage)
+        # Each type's imports stay in their order. The largest type starts first, as it ends last. Recordings
+        # come last, since the other types write their relationships faster while there are none.
+        by_type = [
+            [each for each in imports if each.data_type is kind] for kind in {p.data_type for p in imports}
+        ]
+        by_type.sort(key=lambda group: (group[0].data_type is RECORDINGS, -(group[0].size or 0)))
+        waiting = deque(by_type)
+        for lane in self._lanes:
+            threading.Thread(target=self._work, args=(lane, waiting), daemon=True).start()
+        for _ in self._lanes:
+            while event := self._watch.events.get():
+                yield event
+        if self._crash:
+            raise self._crash
+        if not self._options.dry_run:
+            shared = [LINKS, RELATIONSHIPS]
+            persist(partial(indexes.analyze, self._lanes[0].database, shared), "", self._watch.note_outage)
+
+    def _new_lane(self, workers: Workers) -> Lane:
+        make = partial(new_database, self._settings)
+        return Lane(self._options, workers, self._watch, make, self._unwritten_entities)
+
+    def _plan(self, imports: list[Parts], announces_disk: bool) -> list[Parts]:
+        database = self._lanes[0].database
+        current = planning.without_outdated(database, imports, self._options)
+        for parts in imports:
+            if parts not in current:
+                self._watch.emit(Notice(f"Leaving out {parts.sources[0]}: a newer dump is stored."))
+        empty = planning.empty_entities(database)
+        self._unwritten_entities.clear()
+        self._unwritten_entities.update(empty)
+        if announces_disk and self._options.limit is None:
+            self._watch.emit(Notice(_disk_notice(planning.disk_needed(current, empty, self._options))))
+        return current
+
+    def _work(self, lane: Lane, waiting: deque[list[Parts]]) -> None:
+        try:
+            while not self._is_over:
+                try:
+                    imports = waiting.popleft()
+                except IndexError:
+                    return
+                self._import_type(lane, imports)
+        except BrokenExecutor:
+            self._watch.emit(Failure("A worker was killed: out of memory? Running this again is safe."))
+        except Exception as crash:
+            self._crash = crash
+        finally:
+            self._watch.events.put(None)
+
+    def _import_type(self, lane: Lane, imports: list[Parts]) -> None:
+        data_type = imports[0].data_type
+        self._watch.enter(data_type, State.WORKING)
+        try:
+            for parts in imports:
+                Importer(lane, parts).run()
+        except Failure as failure:
+            self._watch.emit(failure)  # the later dumps of this type build on it, so they wait too
+        finally:
+            self._watch.enter(data_type, State.IDLE)
+
+    def _close(self) -> None:
+        for lane in self._lanes:
+            for database in (lane.database, lane.turn_database):
+                database.abandon()
+
+
+def _disk_notice(needed: int | None) -> str:
+    if needed is None:
+        return "The disk that this needs is not known for a pipe: allow about five times its packed size."
+    if not needed:
+        return "These types are stored already, so the database needs little more disk."
+    return f"Expect the database to need about {size_text(needed)} more disk, and some for its WAL."

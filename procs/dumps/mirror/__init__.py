@@ -1,0 +1,1 @@
+"""Keeping a database current from what MusicBrainz publishes."""

@@ -1,0 +1,82 @@
+"""Finds the hourly dumps that are still to be applied.
+
+A 404 means "no change", "not yet made" or "gone", and nothing tells them apart. So an archive that is not
+there is asked for again, until a later dump has existed for hours or a full dump has taken its place.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
+
+from db.mirror import Mirror
+from db.model.data_types import ALL_TYPES
+from procs.dumps.download import Url
+from procs.dumps.errors import AccessRefused, NotFound
+from procs.dumps.remote import REQUESTS_AT_ONCE, archive_name, describe
+from procs.dumps.sources import Source
+from procs.runtime.errors import Failure
+from procs.runtime.settings import Settings
+
+_LATE_SECONDS = 6 * 3600
+_MOST_PACKETS = 24 * 14  # an older gap is left to the next full dump
+
+
+class HourlyDumps:
+    def __init__(self, settings: Settings) -> None:
+        query = urlencode({"token": settings.secret("metabrainz_token")})
+        self._api = Url(f"{settings.metabrainz_api_url}?{query}", settings.download_timeout)
+        self._token_variable = settings.variable("metabrainz_token")
+
+    def newest_packet(self) -> int:
+        """Its JSON may not have been made yet."""
+        url = self._api / "replication-info"
+        try:
+            name = json.loads(url.read_small())["last_packet"]
+            [number] = re.findall(r"^replication-(\d{1,15})\b", name)
+        except AccessRefused:
+            raise Failure(
+                f"MetaBrainz refuses the token in {self._token_variable}: copy it from your profile page."
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise Failure(f"{url} does not name a packet: check METABRAINZ_API_URL.") from None
+        return int(number)
+
+    def find(self, mirrors: Mapping[str, Mirror]) -> dict[int, list[Source]]:
+        """The awaited archives that exist now, by packet, oldest first."""
+        asked = sorted((packet, name) for name, mirror in mirrors.items() for packet in mirror.awaited)
+        found: dict[int, list[Source]] = {}
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+            for (packet, _), source in zip(
+                asked, threads.map(lambda each: self._look_for(*each), asked), strict=True
+            ):
+                if source:
+                    found.setdefault(packet, []).append(source)
+        return found
+
+    def _look_for(self, packet: int, type_name: str) -> Source | None:
+        data_type = ALL_TYPES[type_name]
+        try:
+            return describe(self._api / f"json-dumps/json-dump-{packet}/{archive_name(data_type)}", data_type)
+        except NotFound:
+            return None
+
+
+def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:
+    """Await those after the full dump, up to the newest, that have not been dealt with."""
+    first_new = max(mirror.last_packet, full_dump, newest - _MOST_PACKETS) + 1
+    awaited = mirror.awaited | dict.fromkeys(range(first_new, newest + 1))
+    mirror.awaited = {packet: since for packet, since in awaited.items() if packet > full_dump}
+    mirror.last_packet = max(mirror.last_packet, newest)
+
+
+def give_up_on_absent(mirror: Mirror, present: set[int], latest_seen: int, now: float) -> None:
+    """`present` are the packets that have this type's archive; `latest_seen` is the last with any type's."""
+    for packet, overtaken_at in list(mirror.awaited.items()):
+        if packet in present:
+            continue
+        if overtaken_at is not None and now - overtaken_at > _LATE_SECONDS:
+            del mirror.awaited[packet]
+        elif overtaken_at is None and packet < latest_seen:
+            mirror.awaited[packet] = now

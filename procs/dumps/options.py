@@ -1,0 +1,19 @@
+"""What `publish` and `load` are both told about an import."""
+
+import uuid
+from dataclasses import dataclass
+
+from db.model.envelopes import Label, Scope
+from db.model.versions import DumpVersion
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    limit: int | None = None  # records of each type
+    scope: Scope = Scope.UNSTATED
+    allow_older: bool = False
+    dry_run: bool = False
+
+    def new_label(self, version: DumpVersion | None) -> Label:
+        is_update = self.limit is not None and self.scope is Scope.UNSTATED
+        return Label(uuid.uuid4().hex, version, Scope.UPDATE if is_update else self.scope, self.allow_older)

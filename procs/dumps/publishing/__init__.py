@@ -1,0 +1,1 @@
+"""Sending dump files to the exchanges."""

@@ -1,0 +1,75 @@
+"""All that the parent can see of one type at one moment."""
+
+from dataclasses import dataclass, field
+
+from procs.parent.pace import Pace
+from procs.parent.watched import Restart
+from procs.runtime.board import Declared, Dependency, Report
+
+_FRESH_SECONDS = 5
+
+
+@dataclass
+class Observation:
+    name: str
+    report: Report
+    pace: Pace
+    now: float  # monotonic
+    heartbeat_age: float
+    heartbeat_timeout: float
+    epoch_now: float = 0.0
+    backlog_lifetime: float = 0.0  # how long a count by the topology refresh stays good
+    has_queue: bool = True
+    wanted: bool = True
+    pid: int | None = None
+    refreshed: Declared | None = None
+    probe_failures: dict[Dependency, str] = field(default_factory=dict)  # of the parent's own tries
+    restarts: int = 0
+    fruitless_deaths: int = 0
+    recent_restarts: list[Restart] = field(default_factory=list)
+    memory_bytes: int | None = None
+    cpu_percent: float | None = None
+
+    @property
+    def declared(self) -> Declared | None:
+        known = [each for each in (self.report.declared, self.refreshed) if each]
+        return max(known, key=lambda each: each.at, default=None)
+
+    @property
+    def database_busy_for(self) -> float:
+        """How long the consumer has been waiting for an answer, with nothing committed meanwhile."""
+        if not (self.pid and self.report.database_busy_since):
+            return 0
+        since_commit = self.epoch_now - self.report.tally.last_commit_time
+        return min(self.now - self.report.database_busy_since, since_commit)
+
+    @property
+    def backlog(self) -> int | None:
+        """Messages in the queue or in hand; None if nobody has looked lately."""
+        if not self.has_queue:
+            return 0
+        report, declared = self.report, self.declared
+        in_flight = report.in_flight if self.pid else 0
+        if self._has_fresh_counts and report.queued is not None:
+            return report.queued + in_flight
+        if Dependency.BROKER in report.waiting_for and self.pid:
+            return None
+        if declared and declared.queued is not None and declared.at > report.queued_at:
+            is_fresh = self.now - declared.at < self.backlog_lifetime + _FRESH_SECONDS
+            return declared.queued + in_flight if is_fresh else None
+        return None
+
+    @property
+    def dead_letters(self) -> int | None:
+        """Those that wait in the dead-letter queue now."""
+        if not self.has_queue:
+            return 0
+        declared = self.declared
+        was_counted_later = not declared or self.report.queued_at > declared.at
+        if self.report.dead_letters is not None and (self._has_fresh_counts or was_counted_later):
+            return self.report.dead_letters
+        return declared.dead_letters if declared else None
+
+    @property
+    def _has_fresh_counts(self) -> bool:
+        return bool(self.pid) and self.now - self.report.queued_at < _FRESH_SECONDS

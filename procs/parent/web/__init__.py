@@ -1,0 +1,1 @@
+"""The HTTP interface: health, progress, metrics and the status page."""

@@ -1,0 +1,1 @@
+"""The logic of the commands that examine a set-up: check and verify."""

@@ -1,0 +1,18 @@
+"""What `migrate` does: all that needs the rights of the tables' owner."""
+
+from functools import partial
+
+from db import indexes, schema
+from db.connection import Database
+from db.model.data_types import ALL_TYPES
+from db.retrying import retrying_contention
+
+
+def migrate_all(database: Database, *, adds_catalogue: bool) -> list[str]:
+    """Returns the names of the migrations applied. A catalogue that is there already is kept up to date."""
+    with database.reading() as connection:
+        with_catalogue = adds_catalogue or schema.has_catalogue(connection)
+    applied = schema.bring_up_to_date(database, with_catalogue=with_catalogue)
+    for data_type in ALL_TYPES.values() if with_catalogue else ():
+        retrying_contention(partial(indexes.build, database, indexes.missing(database, data_type)))
+    return applied

@@ -1,0 +1,94 @@
+"""Ingest without a broker: messages go straight to the consumer's own decoding and writing."""
+
+from db.imports import ledger, pruning, verdicts
+from db.lease import HolderKind, Lease
+from db.model.data_types import QUEUE_TYPES
+from db.model.envelopes import Batch, Counts, Label, Scope
+from db.model.versions import DumpVersion
+from db.retrying import retrying_contention
+from db.writer import Manner
+from procs.broker import headers as amqp_headers
+from procs.consumer.deliveries import Reader, identify
+from procs.consumer.storage import UNQUEUED_ENTITIES
+from procs.ingest.ingest import Ingest
+from procs.ingest.job import Job
+from procs.ingest.pool import Pool
+from tests.support.messages import encode, file_complete
+
+
+class Meter:
+    def __init__(self):
+        self.counts = Counts()
+
+    def add_committed(self, counts):
+        self.counts += counts
+
+    def add_time(self, phase, seconds):
+        pass
+
+
+def label(key, dump=None, sequence=None, scope=Scope.UNSTATED, allow_older=False):
+    """The headers that `publish` would send. `dump` is a folder's name."""
+    version = dump and DumpVersion.from_name(dump)
+    if sequence:
+        version = DumpVersion(sequence, version and version.started_at)
+    return amqp_headers.label_headers(Label(key, version, scope, allow_older))
+
+
+class Storage:
+    def __init__(self, site, writers=1, **settings):
+        self.site = site
+        self.pool = Pool(lambda: site.database(**settings), writers)
+        self.database = self.pool.first
+        self._ingests = {}
+
+    def ingest(self, kind):
+        if kind not in self._ingests:
+            self.take_over(kind)
+        return self._ingests[kind]
+
+    def take_over(self, kind):
+        lease = Lease(QUEUE_TYPES[kind], HolderKind.CONSUMER)
+        lease.claim(self.database)
+        manner = Manner(unwritten_entities=UNQUEUED_ENTITIES)
+        self._ingests[kind] = self.site.closing(Ingest(self.pool, lease, manner))
+
+    def job(self, messages, *, redelivered=False, headers=None):
+        self.batch = [_delivery(message, redelivered, headers) for message in messages]
+        route = self.batch[0].route
+        return Job(Batch(self.batch, route.label, route.arrival), Meter())
+
+    def write(self, kind, messages, *, wins=True, **how):
+        """Unless `wins` is false, the messages enter the model."""
+        job = self.job(messages, **how)
+        retrying_contention(lambda: self.ingest(kind).write(job))
+        self.position = job.admission.position
+        if wins:
+            self.site.model.receive(kind, messages)
+        return job.meter.counts + Counts(
+            dead_lettered=sum(bool(each.refusal) for each in job.batch.envelopes)
+        )
+
+    def mark(self, kind, message, *, redelivered=False, headers=None):
+        self.ingest(kind).end_import(_delivery(message, redelivered, headers).as_ending())
+        verdicts.give_verdicts(self.database, QUEUE_TYPES[kind])
+
+    def whole(self, kind, messages, *, headers=None, wins=True, **marker):
+        counts = self.write(kind, messages, headers=headers, wins=wins)
+        self.mark(kind, file_complete(len(messages)) | marker, headers=headers)
+        return counts
+
+    def replay(self, kind, body, position):
+        return self.write(kind, [body], headers=amqp_headers.replay_headers(position), wins=False)
+
+    def imports(self, kind):
+        with self.database.reading() as connection:
+            return ledger.recent(connection, QUEUE_TYPES[kind])
+
+    def prune(self, kind, *, force=True):
+        return pruning.remove(self.database, pruning.plan(self.database, QUEUE_TYPES[kind], force=force))
+
+
+def _delivery(message, redelivered, headers):
+    identify(delivery := Reader().read(0, redelivered, headers, encode(message)))
+    return delivery
