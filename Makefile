@@ -18,7 +18,7 @@ sync: $(READY) ## Mirror MusicBrainz on a private PostgreSQL, and keep it curren
 	@$(BIN)/brainztableinator local --sync $(ARGS)
 
 test: $(READY) ## All tests, on real servers
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 quick: $(READY) ## The inner loop: unit and storage tests
 	$(BIN)/pytest -q tests/unit tests/integration/storage $(ARGS)

@@ -19,6 +19,8 @@ from db.tables import entities
 from db.tables.entities import Stored
 
 _UNTRUSTED = Stored(has_row=True, has_same_catalogue=False)
+_ABSENT = Stored(has_row=False)
+_WORTH_ASSUMING = 200  # for fewer records, a lookup costs next to nothing
 
 
 class Change(Struct, gc=False, eq=False):
@@ -45,7 +47,8 @@ class Admission:
         return self.entry.id if self.entry else None
 
 
-def admit(connection: Connection, data_type: DataType, batch: Batch) -> Admission:
+def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assume_new: bool) -> Admission:
+    """`may_assume_new` is for a caller that can cope with a duplicate key."""
     is_replay = batch.arrival is Arrival.REPLAYED
     admission = Admission(None if is_replay else markers.import_for(connection, data_type, batch.label))
     envelopes = batch.envelopes
@@ -66,7 +69,11 @@ def admit(connection: Connection, data_type: DataType, batch: Batch) -> Admissio
             if envelope.mbid in outdated:
                 envelope.refusal = None  # a dead letter of it would only be dropped
         envelopes = [each for each in envelopes if each.mbid not in outdated]
-    admission.changes = _find_changes(connection, data_type, envelopes, rewrite=batch.rewrite)
+    assumed = _UNTRUSTED if batch.rewrite else None
+    is_first_import = admission.entry and admission.entry.is_first and batch.arrival is Arrival.FRESH
+    if not assumed and may_assume_new and is_first_import and len(envelopes) >= _WORTH_ASSUMING:
+        assumed = _ABSENT
+    admission.changes = _find_changes(connection, data_type, envelopes, assumed)
 
     counts = admission.counts
     counts.outdated = len(batch.envelopes) - len(envelopes)
@@ -104,8 +111,9 @@ def _outdated_mbids(
 
 
 def _find_changes(
-    connection: Connection, data_type: DataType, envelopes: list[Envelope], *, rewrite: bool
+    connection: Connection, data_type: DataType, envelopes: list[Envelope], assumed: Stored | None
 ) -> list[Change]:
+    """What is stored is looked up, unless it is `assumed`."""
     candidates = [each for each in envelopes if each.refusal is None]
     latest = {each.mbid or "": each for each in candidates}
     versions: dict[str, list[Envelope]] = {}
@@ -117,12 +125,13 @@ def _find_changes(
     if not latest:
         return []
 
-    if rewrite:
-        differing = dict.fromkeys(latest, _UNTRUSTED)
+    if assumed:
+        differing = dict.fromkeys(latest, assumed)
     else:
         differing = entities.look_up(connection, data_type, list(latest.values()))
     changes = []
-    for mbid, stored in sorted(differing.items()):  # one order, in which rows are locked
+    for mbid in sorted(differing):  # one order, in which rows are locked
+        stored = differing[mbid]
         change = Change(mbid, latest[mbid], stored, superseded=versions.get(mbid))
         if stored.content_digest is not None and stored.has_same_catalogue:
             change.content_digest = digest_content(change.envelope)

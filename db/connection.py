@@ -165,17 +165,20 @@ class Database:
         try:
             yield
         except psycopg.Error as error:
-            failure = classify(error, self._advice)
-            is_past_deadline = self._deadline and self._deadline.has_passed
-            if self._is_interrupted:
-                failure = DatabaseUnavailable("PostgreSQL: the work was cancelled, because we are stopping")
-            elif error.sqlstate == CANCELLED and is_past_deadline:
-                failure = TimedOut("BATCH_TIMEOUT", self._timeout)
-            elif error.sqlstate == CANCELLED and time.monotonic() - started >= self._statement_timeout:
-                failure = TimedOut("the role's statement_timeout", self._statement_timeout)
-            elif is_past_deadline:
-                failure = DatabaseUnavailable("PostgreSQL: it does not answer, not even to a cancellation")
-            raise failure from None
+            # Not through a variable, which would make a cycle that keeps the caller's batch in memory.
+            raise self._failure_for(error, time.monotonic() - started) from None
+
+    def _failure_for(self, error: psycopg.Error, seconds: float) -> DatabaseUnavailable:
+        is_past_deadline = self._deadline and self._deadline.has_passed
+        if self._is_interrupted:
+            return DatabaseUnavailable("PostgreSQL: the work was cancelled, because we are stopping")
+        if error.sqlstate == CANCELLED and is_past_deadline:
+            return TimedOut("BATCH_TIMEOUT", self._timeout)
+        if error.sqlstate == CANCELLED and seconds >= self._statement_timeout:
+            return TimedOut("the role's statement_timeout", self._statement_timeout)
+        if is_past_deadline:
+            return DatabaseUnavailable("PostgreSQL: it does not answer, not even to a cancellation")
+        return classify(error, self._advice)
 
     def _connect(self, seconds: float) -> Connection:
         address = self._address()

@@ -57,19 +57,24 @@ def missing(database: Database, data_type: DataType) -> list[TableIndex]:
     return _missing(database, _all_indexes(data_type))
 
 
-def analyze(database: Database, tables: list[Table]) -> None:
-    """Those that have grown by a tenth since their statistics were made, or that have none."""
-    is_stale = """
-        SELECT reltuples < 0
-            OR pg_relation_size(oid) / current_setting('block_size')::integer > relpages * 1.1
-            OR (reltuples > 0 AND relname NOT IN (SELECT tablename FROM pg_stats WHERE schemaname = %s))
-        FROM pg_class WHERE oid = %s::regclass
+def with_stale_statistics(database: Database, tables: list[Table]) -> list[str]:
+    """Those that have grown by a tenth since they were analyzed, or that never were."""
+    query = """
+        SELECT name FROM unnest(%s::text[]) AS name JOIN pg_class ON oid = name::regclass,
+            pg_relation_size(oid) AS bytes
+        WHERE bytes > 0 AND (
+            bytes / current_setting('block_size')::integer > relpages * 1.1
+            OR NOT EXISTS (SELECT FROM pg_stats WHERE schemaname = %s AND tablename = relname)
+        )
     """
-    for table in tables:
-        with database.writing(is_chore=True) as connection:
-            if one_value(connection, is_stale, [SCHEMA, str(table)]):
-                # Our columns are MBIDs, names and a few codes, of which a small sample shows all there is.
-                connection.execute(f"SET LOCAL default_statistics_target = 20; ANALYZE {table}")
+    with database.reading() as connection:
+        return [name for (name,) in connection.execute(query, [list(map(str, tables)), SCHEMA])]
+
+
+def analyze(database: Database, table: str) -> None:
+    with database.writing(is_chore=True) as connection:
+        # Our columns are MBIDs, names and a few codes, of which a small sample shows all there is.
+        connection.execute(f"SET LOCAL default_statistics_target = 20; ANALYZE {table}")
 
 
 def _missing(database: Database, wanted: list[TableIndex]) -> list[TableIndex]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from db.connection import Connection
+from db.connection import Connection, one_value
 from db.imports import ledger
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Label, Position
@@ -85,13 +85,15 @@ def overtaken_by_hourly(
     """Rule 2."""
     if not (label and label.version) or label.allow_older:
         return set()
-    # Only the type's few hourly imports are read, so the comparison can stay in one place.
+    if not one_value(
+        connection, f"SELECT EXISTS (SELECT FROM {HOURLY} WHERE data_type = %s)", [data_type.name]
+    ):
+        return set()
     rows = connection.execute(
         f"""
         SELECT dump_version::text, array_agg(mbid::text) FROM {HOURLY} AS hourly
         JOIN {IMPORTS} AS import ON import.id = hourly.import_id
         WHERE hourly.data_type = %(type)s AND mbid = ANY (%(mbids)s::uuid[])
-            AND EXISTS (SELECT FROM {HOURLY} WHERE data_type = %(type)s)
         GROUP BY import.id
         """,
         {"type": data_type.name, "mbids": array(mbids)},

@@ -3,11 +3,14 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
 
 from procs.local.install import installed_servers
 from procs.local.servers import Servers
+from procs.runtime.database import connection_parameters
+from procs.runtime.settings import load_settings
 from tests.support.site import Site
 
 settings.register_profile(
@@ -24,8 +27,14 @@ def programs():
 @pytest.fixture(scope="session")
 def servers(programs):
     """Private servers, which a test may break if it mends them."""
-    with TemporaryDirectory(prefix="servers-") as folder, Servers(programs, Path(folder)) as running:
-        yield running
+    with TemporaryDirectory(prefix="servers-") as folder:
+        private = Servers(programs, Path(folder))
+        # The tests kill processes and never the machine, and they connect thousands of times.
+        private.postgres.configuration |= {"fsync": "off", "scram_iterations": "1"}
+        with private:
+            with psycopg.connect(**connection_parameters(load_settings(private.environment))) as connection:
+                connection.execute(f"ALTER ROLE musicbrainz PASSWORD '{private.postgres.password}'")
+            yield private
 
 
 @pytest.fixture(scope="session")

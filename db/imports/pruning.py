@@ -9,7 +9,7 @@ from db.connection import Connection, Database, one_value
 from db.errors import WriteFailed
 from db.imports import ledger, vanished, verdicts
 from db.lease import keep_writers_out
-from db.model.data_types import DataType
+from db.model.data_types import RECORDINGS, DataType
 from db.model.imports import Import, ImportState, last_complete
 from db.model.records import Record
 from db.model.tables import IMPORTS, LINKS, RELATIONSHIPS, SIGHTINGS
@@ -84,6 +84,12 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
             f" {MOST_UNFORCED * 100:g} %: use `prune --force` if that is right"
         )
     return result
+
+
+def is_due(data_type: DataType, entry: Import | None) -> bool:
+    """After that import. Recordings can have lines to drop although none has vanished."""
+    is_whole = entry is not None and entry.state is ImportState.WHOLE and not entry.is_first
+    return is_whole and bool(data_type is RECORDINGS or (entry and entry.vanished))
 
 
 def prune(database: Database, data_type: DataType) -> Removal:

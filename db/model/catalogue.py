@@ -43,8 +43,6 @@ class ChildTable(Table):
 
     reads: Reads
     rows: Callable[[str, Any], Iterable[Row]]  # from that MBID and the decoded line
-    # Something that changes exactly when the rows do, if making them only to compare would cost too much.
-    fingerprint: Callable[[Any], Any] | None = None
 
     indexes: tuple[Index, ...] = ()  # beside the one on its first column
 

@@ -1,7 +1,6 @@
 """Each child table, described once: the rows that a release's or a series' line lists."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 from msgspec import field
@@ -176,7 +175,6 @@ TRACKS = ChildTable(
     },
     _READS_MEDIA,
     _tracks,
-    fingerprint=attrgetter("media"),
     # The last two are spelled as the view `recordings` spells its columns.
     indexes=(
         Index("mbid", "(mbid)"),

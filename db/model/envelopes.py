@@ -45,7 +45,7 @@ class CatalogueEntry(Struct, gc=False):
 
     digest: int
     values: list[Any]  # one for each of `DataType.catalogue_columns`
-    line: Any  # decoded; the child tables' rows are made from it when they are needed
+    child_rows: list[bytes]  # from `encode_rows`, for each of `DataType.child_tables`
 
 
 class Envelope(Struct, gc=False, eq=False):

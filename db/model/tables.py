@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 SCHEMA = "musicbrainz"
+# Rows on their way to a table: a JSON array a line.
+encode_rows = msgspec.json.Encoder().encode_lines
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,15 +1,20 @@
 """The ways in which many rows or values travel to PostgreSQL in one statement, and back."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import psycopg
 
 from db.connection import Connection
-from db.model.tables import Table
+from db.model.tables import Table, encode_rows
 
 _STREAMED_ROWS = 2000
+_ROWS_A_WRITE = 500
+_ESCAPE = re.compile(rb"\\(?:u[0-9a-f]{4}|.)")
+_CONTROL_ESCAPE = re.compile(rb"\\[bfnrtu]")
 
 
 def array(values: Iterable[str]) -> str:
@@ -18,18 +23,58 @@ def array(values: Iterable[str]) -> str:
 
 
 def copy_rows(connection: Connection, table: Table, rows: Sequence[Any]) -> None:
-    """If it fails, the error's `row` is the one that PostgreSQL stopped at, as far as it said."""
-    if not rows:
+    """For rows of text, numbers, booleans and None."""
+    starts = range(0, len(rows), _ROWS_A_WRITE)
+    copy_json_lines(connection, table, [encode_rows(rows[at : at + _ROWS_A_WRITE]) for at in starts])
+
+
+def copy_json_lines(connection: Connection, table: Table, parts: Sequence[bytes]) -> None:
+    """For what `encode_rows` made, which costs a fifth of psycopg's formatting.
+
+    A JSON array without its brackets is a line of CSV, but for the escapes of control characters.
+    """
+
+    def row_at(index: int) -> Any:
+        lines = b"".join(parts).splitlines()
+        return msgspec.json.decode(lines[min(index, len(lines) - 1)])
+
+    if not parts:
         return
+    with _copying(connection, table, row_at, "(FORMAT csv, ESCAPE '\\', NULL 'null')") as copy:
+        for part in parts:
+            lines = part[1:-2].replace(b"]\n[", b"\n")
+            if b"\\" in lines and _CONTROL_ESCAPE.search(lines):
+                lines = _ESCAPE.sub(_as_in_csv, lines)
+            copy.write(lines + b"\n")
+
+
+def copy_messages(connection: Connection, table: Table, rows: Sequence[Any]) -> None:
+    """For rows that hold a message's bytes, which are sent without being decoded."""
+    with _copying(connection, table, lambda index: rows[min(index, len(rows) - 1)]) as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
+@contextmanager
+def _copying(
+    connection: Connection, table: Table, row_at: Callable[[int], Any], options: str = ""
+) -> Iterator[psycopg.Copy]:
+    """If it fails, the error's `row` is the one that PostgreSQL stopped at, as far as it said."""
     try:
-        with connection.cursor().copy(f"COPY {table} ({', '.join(table.columns)}) FROM STDIN") as copy:
-            write_row = copy.write_row
-            for row in rows:
-                write_row(row)
+        with connection.cursor().copy(
+            f"COPY {table} ({', '.join(table.columns)}) FROM STDIN {options}"
+        ) as copy:
+            yield copy
     except psycopg.Error as error:
         if line := re.search(r"^COPY \w+, \D+(\d+)", error.diag.context or "", re.MULTILINE):
-            vars(error)["row"] = rows[min(int(line[1]), len(rows)) - 1]
+            vars(error)["row"] = row_at(int(line[1]) - 1)
         raise
+
+
+def _as_in_csv(escape: re.Match[bytes]) -> bytes:
+    if escape[0] in (b'\\"', b"\\\\"):
+        return escape[0]
+    return msgspec.json.decode(b'"%s"' % escape[0], type=str).encode()
 
 
 def select_from_json(columns: dict[str, str]) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 from db.connection import Connection
 from db.model.data_types import DataType
 from db.model.records import Record
-from db.tables.bulk import array, copy_rows
+from db.tables.bulk import array, copy_json_lines
+
+_RECORDS_A_WRITE = 100
 
 
 def delete(connection: Connection, data_type: DataType, mbids: Collection[str]) -> None:
@@ -16,9 +18,8 @@ def delete(connection: Connection, data_type: DataType, mbids: Collection[str]) 
 
 
 def insert(connection: Connection, data_type: DataType, records: Sequence[Record]) -> None:
-    for table in data_type.child_tables:
-        rows: list[object] = []
-        for record in records:
-            assert record.catalogue
-            rows += table.rows(record.mbid, record.catalogue.line)
-        copy_rows(connection, table, rows)
+    entries = [record.catalogue for record in records if record.catalogue]
+    groups = [entries[first : first + _RECORDS_A_WRITE] for first in range(0, len(entries), _RECORDS_A_WRITE)]
+    for at, table in enumerate(data_type.child_tables):
+        parts = [b"".join([entry.child_rows[at] for entry in group]) for group in groups]
+        copy_json_lines(connection, table, list(filter(None, parts)))

@@ -13,7 +13,7 @@ from db.model.envelopes import Envelope
 from db.model.messages import record_fields
 from db.model.records import MAPPING_VERSION, Record, stored_record
 from db.model.tables import Table
-from db.tables.bulk import array, copy_rows, select_from_json
+from db.tables.bulk import array, copy_messages, select_from_json
 
 PAGE_BYTES = 4 * 2**20
 
@@ -65,7 +65,7 @@ def table_for(data_type: DataType, record: Record) -> Table:
 def insert(connection: Connection, data_type: DataType, records: Sequence[Record]) -> None:
     if records:
         rows = [_row(record, record.body) for record in records]
-        copy_rows(connection, table_for(data_type, records[0]), rows)
+        copy_messages(connection, table_for(data_type, records[0]), rows)
 
 
 def upsert(

@@ -59,6 +59,11 @@ class End(StrEnum):
     def entity(self, key: RelationshipKey) -> str:
         return key.source_entity if self is End.SOURCE else key.target_entity
 
+    def alone(self, listing: Listing) -> tuple[int, int]:
+        """The source's listing and the target's, when only this end has one."""
+        own, other = listing.value, Listing.SILENT.value
+        return (own, other) if self is End.SOURCE else (other, own)
+
     def listings(self, record: Record) -> Listings:
         return record.as_source if self is End.SOURCE else record.as_target
 
@@ -103,13 +108,12 @@ def synchronize(
             if not row.agrees_with(listing):
                 merging[row.key] = listing
         other_entity = attrgetter(f"{end.other}_entity")
+        last_columns = {ended: (*end.alone(Listing.of(ended)), ended) for ended in (False, True)}
         for key, has_ended in unstored.items():
-            listing = _LISTING_BY_ENDED[has_ended]
             if other_entity(key) in unwritten_entities:
-                listings = (listing.value, 0) if end is End.SOURCE else (0, listing.value)
-                to_copy.append((*astuple(key), *listings, has_ended))
+                to_copy.append(astuple(key) + last_columns[has_ended])
             else:
-                merging[key] = listing
+                merging[key] = _LISTING_BY_ENDED[has_ended]
     copy_rows(connection, RELATIONSHIPS, to_copy)
     _merge(connection, to_merge[End.SOURCE], to_merge[End.TARGET])
 
@@ -183,7 +187,8 @@ _MERGE = f"""
         ON CONFLICT ON CONSTRAINT relationships_natural_key DO UPDATE SET
             source_listing = {_merged(End.SOURCE)}, target_listing = {_merged(End.TARGET)},
             ended = {_ended_given(_merged(End.SOURCE), _merged(End.TARGET), "stored.ended")}
-        RETURNING *
+        RETURNING id, source_listing, target_listing, ended,
+            source_mbid, target_mbid, source_entity_type, target_entity_type
     )
     SELECT id,
         CASE WHEN source_listing IS NULL THEN 'source' WHEN target_listing IS NULL THEN 'target' END,

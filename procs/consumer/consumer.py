@@ -16,7 +16,7 @@ from procs.consumer.shift import Shift, ShiftEnd
 from procs.consumer.storage import Stopping, Storage
 from procs.consumer.turn import wait_for_turn
 from procs.runtime.board import Dependency, State
-from procs.runtime.logs import log
+from procs.runtime.logs import dropped_log_lines, log
 from procs.runtime.reporter import Reporter
 from procs.runtime.settings import Settings
 from procs.runtime.waiting import wait_for_event
@@ -64,7 +64,10 @@ class Consumer:
             raise Stopping
 
     async def _beat(self) -> None:
+        tally = self._reporter.tally
+        dropped_by_earlier_consumers = tally.dropped_log_lines
         while True:
+            tally.dropped_log_lines = dropped_by_earlier_consumers + dropped_log_lines()
             if self._storage.pool.is_hung:
                 raise WriteHung("a write did not return, even when its connection was cut")
             if self._shift:

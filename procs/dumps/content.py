@@ -60,7 +60,9 @@ class _Cursor(io.RawIOBase):
         while size > 0 and self._has_more():
             if len(self._unpacked) < min(self.offset + size, self.chunk.size):
                 is_little = self.offset + size <= _FIRST_LOOK_BYTES < self.chunk.size
-                self._unpacked = self.chunk.unpack(_FIRST_LOOK_BYTES if is_little else -1)
+                self._unpacked = (
+                    next(self.chunk.slices(_FIRST_LOOK_BYTES)) if is_little else self.chunk.unpack()
+                )
             parts.append(part := self._unpacked[self.offset : self.offset + size])
             if not part:
                 raise EOFError

@@ -17,12 +17,13 @@ from urllib.parse import unquote, urlsplit
 import httpx
 from xxhash import xxh3_128
 
-from procs.dumps.errors import AccessRefused, NotFound, TryLater
+from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
 
 T = TypeVar("T")
 
+_GONE = (404, 410)
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30
 _LONGEST_RETRY_AFTER = 600  # past this, the whole job is tried later
@@ -154,6 +155,8 @@ class _Download(io.RawIOBase):
         response = self._response = _request(self._url, "GET", headers)
         if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
             raise self._changed()
+        if self._position and response.status_code in _GONE:
+            raise NotYet(f"{self._url} was withdrawn while it was being downloaded: try again later.")
         _require_success(self._url, response)
         self._parts = filter(None, response.iter_raw())
         if response.status_code == httpx.codes.PARTIAL_CONTENT:
@@ -203,7 +206,7 @@ def _request(url: Url, method: str, headers: dict[str, str] | None = None) -> ht
 
 def _require_success(url: Url, response: httpx.Response) -> None:
     status = response.status_code
-    if status in (404, 410):
+    if status in _GONE:
         raise NotFound(f"{url} is not there.")
     if status in (408, 425, 429) or response.is_server_error:
         raise _Busy(response)

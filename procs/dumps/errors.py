@@ -20,7 +20,7 @@ class TryLater(Failure):
 
 
 class NotYet(TryLater):
-    """A dump is still being uploaded."""
+    """A dump is still being uploaded, or has made way for the next."""
 
 
 class AccessRefused(Failure):

@@ -1,5 +1,6 @@
 """From pieces of text, which begin and end anywhere, to whole lines."""
 
+import io
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -70,12 +71,10 @@ class Joiner:
 
 
 def split(text: bytes) -> list[bytes]:
+    """The lines, with or without their ends."""
     if b"\r" in text:
         return text.splitlines()
-    lines = text.split(b"\n")  # several times as fast
-    if not lines[-1]:
-        lines.pop()
-    return lines
+    return io.BytesIO(text).readlines()  # several times as fast
 
 
 def texts_in_order(content: Content, longest: int = LONGEST_LINE) -> Iterator[Text]:

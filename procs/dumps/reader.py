@@ -1,7 +1,7 @@
 """From whole lines to envelopes, whether the file holds a dump or messages."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -107,23 +107,11 @@ class Reader:
         likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
         return cls(data_type, likely, with_catalogue, validates)
 
-    def read(self, text: Text) -> Iterator[Run]:
+    def read_all(self, texts: Iterable[Text]) -> Iterator[Run]:
         """Raises Unreadable if the file is not what it should be."""
-        if isinstance(text, LostLine):
-            self.lines += 1
-            yield Run([self._refuse(BadMessage(text.reason), None)], [self.lines])
-            return
-        if text.isspace():
-            self.lines += text.count(b"\n") or text.count(b"\r")
-            return
         run = Run()
-        lines = split(text)
-        lines.reverse()  # so that each is freed when it has been read
-        del text
-        while lines:
-            line = lines.pop().removeprefix(codecs.BOM_UTF8)
-            self.lines += 1
-            if line and not line.isspace() and (envelope := self._read_line(line)):
+        for text in texts:
+            for envelope in self._read_text(text):
                 run.envelopes.append(envelope)
                 run.numbers.append(self.lines)
                 if len(run.numbers) == _RUN_LINES:
@@ -131,6 +119,19 @@ class Reader:
                     run = Run()
         if run.numbers:
             yield run
+
+    def _read_text(self, text: Text) -> Iterator[Envelope]:
+        if isinstance(text, LostLine):
+            self.lines += 1
+            yield self._refuse(BadMessage(text.reason), None)
+        elif text.isspace():
+            self.lines += text.count(b"\n") or text.count(b"\r")
+        else:
+            for line in split(text):
+                self.lines += 1
+                line = line.removeprefix(codecs.BOM_UTF8)
+                if line and not line.isspace() and (envelope := self._read_line(line)):
+                    yield envelope
 
     def require_records(self) -> None:
         """Call this after the last text."""

@@ -16,6 +16,7 @@ from db.model.dump_relations import DumpRelation
 from db.model.envelopes import CatalogueEntry, Envelope
 from db.model.errors import BadMessage
 from db.model.messages import ANYTHING, LifeSpan, decode, is_mbid
+from db.model.tables import encode_rows
 
 # Raise this when the catalogue's mapping changes: each line is then written again when it next comes.
 CATALOGUE_VERSION = 1
@@ -151,11 +152,8 @@ class _Translator:
     def _catalogue_entry(self, mbid: str, line: Any) -> CatalogueEntry:
         data_type = self._data_type
         values = [column.value(line) for column in data_type.catalogue_columns]
-        children = [
-            table.fingerprint(line) if table.fingerprint else list(table.rows(mbid, line))
-            for table in data_type.child_tables
-        ]
-        return CatalogueEntry(digest(_pack((CATALOGUE_VERSION, values, children))), values, children and line)
+        child_rows = [encode_rows(table.rows(mbid, line)) for table in data_type.child_tables]
+        return CatalogueEntry(digest(_pack((CATALOGUE_VERSION, values, child_rows))), values, child_rows)
 
 
 @cache

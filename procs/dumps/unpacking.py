@@ -28,8 +28,11 @@ class Plain:
     def size(self) -> int:
         return len(self.content)
 
-    def unpack(self, most: int = -1) -> bytes:
-        return self.content if most < 0 else self.content[:most]
+    def unpack(self) -> bytes:
+        return self.content
+
+    def slices(self, size: int) -> Iterator[bytes]:
+        return (self.content[at : at + size] for at in range(0, self.size, size))
 
 
 Chunk = Plain | Block

@@ -24,13 +24,17 @@ class Block:
     stream: bytes  # a complete stream of this one block
     size: int  # unpacked
 
-    def unpack(self, most: int = -1) -> bytes:
-        """With `most`, only the start, which has then not been checked."""
+    def unpack(self) -> bytes:
+        return b"".join(self.slices(-1))
+
+    def slices(self, size: int) -> Iterator[bytes]:
+        """Nothing has been checked until the last has been taken."""
         unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ)
-        content = unpacker.decompress(self.stream, most)
-        if most < 0 and not unpacker.eof:
-            raise EOFError
-        return content
+        yield unpacker.decompress(self.stream, size)
+        while not unpacker.eof:
+            if unpacker.needs_input:
+                raise EOFError
+            yield unpacker.decompress(b"", size)
 
 
 def has_sized_blocks(start: bytes) -> bool:

@@ -43,6 +43,7 @@ class Ingest:
         self._largest_part = sys.maxsize  # halved by a timeout, and doubled again by quick writes
         self._quick_seconds = 0.0
         self._cautious_jobs = 0
+        self._may_assume_new = True
 
     def write(self, job: Job) -> None:
         """Commit every envelope, or set its `refusal`. After DatabaseUnavailable, call again with the job."""
@@ -68,7 +69,7 @@ class Ingest:
             with job.timing(Phase.LOOKUP), self.lease.writing(self._pool.first) as connection:
                 # A role's limit is for writes, which can be split. This is one lookup.
                 connection.execute("SET LOCAL statement_timeout = 0")
-                admission = admit(connection, self._data_type, job.batch)
+                admission = admit(connection, self._data_type, job.batch, may_assume_new=self._may_assume_new)
         except DatabaseUnavailable as failure:
             if failure.may_have_committed and job.batch.arrival is Arrival.FRESH:
                 job.batch.arrival = Arrival.REPEATED
@@ -140,9 +141,13 @@ class Ingest:
         manner = self._manner(job)
         failure = self._commit(job, database, part, manner)
         if failure and failure.signature.sqlstate == DUPLICATE_KEY:
+            failure_was_in_entities = failure.signature.constraint == f"{self._data_type.table.name}_pkey"
             # Rows that should not exist do: the other end's, or the leftovers of another program.
             failure = self._commit(job, database, part, self._manner(job, is_cautious=True))
-            self._cautious_jobs = _CAUTIOUS_JOBS
+            if failure_was_in_entities:
+                self._may_assume_new = False
+            else:
+                self._cautious_jobs = _CAUTIOUS_JOBS
         return failure
 
     def _manner(self, job: Job, *, is_cautious: bool = False) -> Manner:

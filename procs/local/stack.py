@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -39,7 +38,7 @@ class Stack:
             self.servers.rabbitmq.start()
         self._keeper.servers.append(self.servers.rabbitmq)
         self.service.launch([sys.executable, "-P", "-m", "procs.cli", "run"], self._environment)
-        self.service.wait_until(self._progress)
+        self.service.wait_until(self._has_started)
 
     def wait_for_service_to_end(self) -> None:
         """As after `supervisorctl shutdown`. Any other end is a Failure."""
@@ -47,10 +46,10 @@ class Stack:
         if self.service.process.wait():
             self.service.require_running()
 
-    def _progress(self) -> dict[str, Any] | None:
+    def _has_started(self) -> bool:
         with suppress(ServiceUnreachable):
-            return fetch_progress(self.settings.health_url)
-        return None
+            return bool(fetch_progress(self.settings.health_url)["status"] != "starting")
+        return False
 
 
 @contextmanager

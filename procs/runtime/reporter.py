@@ -5,7 +5,6 @@ import time
 
 from db.model.envelopes import Counts
 from procs.runtime.board import Dependency, Phase, Slot, State
-from procs.runtime.logs import dropped_log_lines
 
 _LONGEST_REASON = 1000
 
@@ -16,12 +15,10 @@ class Reporter:
         self._lock = threading.Lock()  # writer threads report too
         self.report = slot.read()
         self.tally = self.report.tally
-        self._lines_dropped_before = self.tally.dropped_log_lines
 
     def publish(self) -> None:
         self._slot.beat()
         with self._lock:
-            self.tally.dropped_log_lines = self._lines_dropped_before + dropped_log_lines()
             self._slot.write(self.report)
 
     def enter(self, state: State, standby_reason: str | None = None) -> None:

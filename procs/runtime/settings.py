@@ -109,7 +109,8 @@ class Settings:
     def advice_for_silence(self, variables: str) -> str:
         """What to do when a server does not answer."""
         if self.local_folder:
-            return f"start `brainztableinator local` if it is not running, or see the logs in {self.local_folder}"
+            logs = f"see the logs in {self.local_folder}"
+            return f"start `brainztableinator local` if it is not running, or {logs}"
         return f"check that it is up, and {variables}"
 
     def shown(self) -> dict[str, Any]:

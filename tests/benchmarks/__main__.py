@@ -1,24 +1,24 @@
 import argparse
 import json
-import pickle
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from procs.local.install import installed_servers
 from procs.local.servers import Servers
 from tests.benchmarks.commands import commands_round
-from tests.benchmarks.dumps import dumps_round
 from tests.benchmarks.extremes import extremes_round
 from tests.benchmarks.imports import import_round
-from tests.benchmarks.load import SHAPES, prepare
+from tests.benchmarks.loads import loads_round
+from tests.benchmarks.messages import SHAPES
 from tests.benchmarks.migrations import migrations_round
+from tests.benchmarks.publishing import publishing_round
 
 SUITES = {
     "imports": import_round,
     "extremes": extremes_round,
-    "dumps": dumps_round,
+    "loads": loads_round,
+    "publishing": publishing_round,
     "commands": commands_round,
     "migrations": migrations_round,
 }
@@ -26,8 +26,9 @@ SUITES = {
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Reports medians over the rounds.")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["imports", "extremes", "dumps"])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["imports", "loads", "extremes"])
     parser.add_argument("--records", type=int, default=200_000)
+    parser.add_argument("--dump-records", type=int, default=60_000, help="for the suite `loads`")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shape", choices=SHAPES, default="mixed")
@@ -46,24 +47,14 @@ def report(rounds):
         print(f"  {case:<30}{text}", flush=True)
 
 
-def loads_in(parent, options):
-    folder = parent / f"{options.shape}-{options.records}-{options.seed}"
-    if not (index := folder / "loads.pickle").exists():
-        folder.mkdir(parents=True)
-        with ProcessPoolExecutor(1) as apart:  # whose gigabytes go back to the system
-            loads = apart.submit(prepare, folder, options.records, options.seed, options.shape).result()
-        index.write_bytes(pickle.dumps(loads))
-    return pickle.loads(index.read_bytes())
-
-
 def main():
     options, results = parse_options(), {}
     with TemporaryDirectory(prefix="bench-") as name:
-        loads = loads_in(options.keep or Path(name), options)
+        options.keep = options.keep or Path(name)
         with Servers(installed_servers(print), Path(name, "servers")) as servers:
             for suite in options.suites:
-                print(f"{suite}: {loads[0].total:,} records, median of {options.rounds}", flush=True)
-                results[suite] = [SUITES[suite](servers, loads, options) for _ in range(options.rounds)]
+                print(f"{suite}: median of {options.rounds}", flush=True)
+                results[suite] = [SUITES[suite](servers, options) for _ in range(options.rounds)]
                 report(results[suite])
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))

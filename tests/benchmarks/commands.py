@@ -2,19 +2,19 @@
 
 import subprocess
 import time
-from pathlib import Path
 
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
-from tests.benchmarks.meter import run_import
+from tests.benchmarks.messages import queue_loads
+from tests.benchmarks.meter import high_water_mark, run_import
 from tests.support.messages import encode, file_complete, record
 from tests.support.site import BIN
 
 _DEAD_LETTERS = 100_000
 
 
-def commands_round(servers, loads, options):
-    load, figures = loads[0], {}
+def commands_round(servers, options):
+    load, figures = queue_loads(options)[0], {}
     with new_site(servers, options) as site:
 
         def measure(line):
@@ -23,7 +23,7 @@ def commands_round(servers, loads, options):
             process = subprocess.Popen(command, env=site.environment, stdout=subprocess.DEVNULL)
             peak = 0
             while process.poll() is None:
-                peak = max(peak, _high_water_mark(process.pid))
+                peak = max(peak, high_water_mark(process.pid))
                 time.sleep(0.01)
             assert process.returncode == 0, line
             figures[line] = {"seconds": time.monotonic() - started, "MB": peak}
@@ -49,8 +49,3 @@ def commands_round(servers, loads, options):
         service.wait_until("labels", dead_lettered=2 * _DEAD_LETTERS, seconds=600)
         measure("dlq purge --yes")
     return figures
-
-
-def _high_water_mark(pid):
-    with Path(f"/proc/{pid}/status").open() as status:
-        return next((int(line.split()[1]) / 1000 for line in status if line.startswith("VmHWM")), 0)

@@ -6,17 +6,19 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
+
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
-from tests.benchmarks.load import save
-from tests.benchmarks.meter import cpu_seconds, memory, run_import
+from tests.benchmarks.messages import save
+from tests.benchmarks.meter import cpu_seconds, high_water_mark, memory, run_import
 from tests.support.messages import encode, record, records, relation
 from tests.support.waiting import eventually
 
 _IDLE_SECONDS = 30
 
 
-def extremes_round(servers, _loads, options):
+def extremes_round(servers, options):
     figures = {}
     with new_site(servers, options) as site:
         service = site.start()
@@ -38,13 +40,42 @@ def extremes_round(servers, _loads, options):
             kind: records(500, annotation=noise)
             for kind in ("artists", "labels", "release-groups", "releases")
         },
-        "a record of 60 MB": {"artists": [record(1, relations=_relations(330_000, 0))]},
     }
     for case, dump in heavy.items():
         with new_site(servers, options) as site, TemporaryDirectory() as folder:
             fill(site, load := save(Path(folder, "load"), dump))
             measured = run_import(site, servers, load)
             figures[case] = {name: measured[name] for name in ("seconds", "peak MB")}
+    with new_site(servers, options) as site:
+        figures["a record of 118 MiB"] = _largest_record(site, site.start())
+    with new_site(servers, options) as site:
+        figures["dropping a relation to a hub"] = _leaving_a_hub(site, site.start())
+    return figures
+
+
+def _largest_record(site, service):
+    relations = _relations(690_000, 0)
+    new = _store(site, service, record(1, relations=relations))
+    relations[5] = relations[5] | {"end_date": "2020"}
+    changed = _store(site, service, record(1, relations=relations))
+    return {
+        "new s": new,
+        "one changed s": changed,
+        "consumer's peak MB": high_water_mark(service.of("artists")["pid"]),
+    }
+
+
+def _leaving_a_hub(site, service):
+    """The consumer's CPU for releases that stop listing one artist, who lists them all."""
+    figures, consumer = {}, [psutil.Process(service.of("releases")["pid"])]
+    for hub, size in ((1, 12_500), (2, 50_000)):
+        numbers = range(hub * 100_000, hub * 100_000 + size)
+        _store(site, service, record(hub, relations=[relation(number, "release") for number in numbers]))
+        for relations in ([relation(hub, direction="backward")], []):
+            before, goal = cpu_seconds(consumer), service.handled() + size
+            site.publish("releases", [record(number, relations=relations) for number in numbers])
+            eventually(lambda goal=goal: service.handled() >= goal, seconds=300)
+        figures[f"CPU s for {size:,}"] = cpu_seconds(consumer) - before
     return figures
 
 

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from tests.benchmarks.limits import fill, only_acknowledge, plain_copy
+from tests.benchmarks.messages import queue_loads
 from tests.benchmarks.meter import run_import, settle
 from tests.support import original
 from tests.support.site import Site
@@ -18,8 +19,8 @@ def new_site(servers, options):
     return closing(site)
 
 
-def import_round(servers, loads, options):
-    first, following, spoiled = loads
+def import_round(servers, options):
+    first, following, spoiled = queue_loads(options)
     settings = (_ORIGINALS_SETTINGS if options.original else {}) | dict(
         each.split("=") for each in options.set
     )

@@ -3,12 +3,13 @@
 import time
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 
 import psutil
 
 from tests.support.waiting import eventually
 
-_WAL = "SELECT pg_current_wal_insert_lsn() - '0/0'"
+WAL = "SELECT pg_current_wal_insert_lsn() - '0/0'"
 
 
 def cpu_seconds(processes):
@@ -21,6 +22,11 @@ def cpu_seconds(processes):
 
 def memory(service):
     return sum(process.memory_full_info().pss for process in service.family()) / 1e6
+
+
+def high_water_mark(pid):
+    with Path(f"/proc/{pid}/status").open() as status:
+        return next((int(line.split()[1]) / 1000 for line in status if line.startswith("VmHWM")), 0)
 
 
 def timed(function, *arguments, **options):
@@ -47,7 +53,7 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
         }
 
     settle(site, servers)
-    wal, before, launched = site.value(_WAL), spent(), time.time()
+    wal, before, launched = site.value(WAL), spent(), time.time()
     service = site.start(healthy=False, **settings)
     eventually(service.health, interval=0.01)
     start_up, first_commit, peak, latencies = cpu_seconds(service.family()), None, 0, []
@@ -58,11 +64,11 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
         latencies.append(time.monotonic() - asked)
         stored = sum(health["message_counts"].values())
         first_commit = first_commit or (stored and time.time() - launched)
-        if len(latencies) % 10 == 1:
+        if len(latencies) % 50 == 1:
             peak = max(peak, memory(service))
         if stored >= load.total - load.refused:
             break
-        time.sleep(0.05)
+        time.sleep(0.01)
     subscribed = datetime.fromisoformat(service.events("Consuming")[0]["timestamp"]).timestamp()
     cpu = {"service": cpu_seconds(service.family()) - start_up} | {
         k: v - before[k] for k, v in spent().items()
@@ -73,8 +79,9 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
     figures = {
         "seconds": max(health["last_message_time"].values()) - subscribed,
         **{f"{name} CPU µs a record": seconds / load.total * 1e6 for name, seconds in cpu.items()},
-        "WAL bytes a record": float(site.value(_WAL) - wal) / load.total,
+        "WAL bytes a record": float(site.value(WAL) - wal) / load.total,
         "peak MB": max(peak, memory(service)),
+        "/health samples": len(latencies),
         "/health p99 ms": sorted(latencies)[len(latencies) * 99 // 100] * 1000,
         "first commit s": first_commit,
     }

@@ -10,17 +10,19 @@ from itertools import count
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from procs.dumps.streams import BadFile
 
 from db import schema, verify
-from db.imports.ledger import Origin
-from db.model.data_types import DATA_TYPES
-from db.writer import Outcome, Writer
-from procs.consumer.inbox import identify, read_delivery
-from procs.dumps.reader import read_messages
+from db.model.data_types import QUEUE_TYPES
+from procs.dumps.content import opened
+from procs.dumps.errors import BadFile
+from procs.dumps.lines import texts_in_order
+from procs.dumps.locations import File
+from procs.dumps.reader import Reader
 from procs.dumps.sources import Source
+from procs.runtime.board import Report, Slot, Tally
 from tests.support.dumps import archive, as_entity
 from tests.support.messages import TYPES, encode, extraction_complete, file_complete
+from tests.support.storage import Storage
 from tests.support.workload import generate
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
@@ -86,21 +88,25 @@ def for_a_while(check):
 
 
 def test_any_message_is_stored_as_verify_expects_or_refused_with_a_reason(site):
-    schema.migrate(database := site.database())
+    storage, slot = Storage(site), Slot()
+    schema.migrate(database := storage.database)
 
     def check(data):
-        data_type = DATA_TYPES[data.draw(st.sampled_from(TYPES))]
+        data_type = QUEUE_TYPES[data.draw(st.sampled_from(TYPES))]
         originals = st.sampled_from(
-            [*DUMP[data_type.name], file_complete(1), extraction_complete("v", labels=1)]
+            [*DUMP[data_type.name], *[file_complete(1), extraction_complete("20270102-001001", labels=1)] * 4]
         )
         bodies = data.draw(st.lists(originals.flatmap(mutated), min_size=1, max_size=5))
-        batch, outcome = [read_delivery(0, False, None, body, 0) for body in bodies], Outcome()
-        for delivery in batch:
-            identify(delivery)
-        batch = [delivery for delivery in batch if not delivery.marker]
-        Writer(database, data_type).write(batch, Origin("fuzz"), outcome)
-        assert outcome.counts.stored + outcome.counts.dead_lettered == len(batch)
-        assert all(each.committed and (not each.refusal or each.refusal.reason.encode()) for each in batch)
+        job = storage.job(bodies)
+        markers = [each for each in job.batch.envelopes if each.marker]
+        batch = job.batch.envelopes = [each for each in job.batch.envelopes if not each.marker]
+        storage.ingest(data_type.name).write(job)
+        refusals = [each.refusal.reason.encode() for each in batch if each.refusal]
+        assert job.meter.counts.stored + len(refusals) == len(batch)
+        for marker in markers:
+            storage.mark(data_type.name, marker.body)
+        slot.write(report := Report(Tally(imports=storage.imports(data_type.name))))
+        assert slot.read() == report
         for page in verify.verify_records(database, data_type, repair=False):
             wrong = [mbid for mbids in page.differences.values() for mbid in mbids]
             assert not wrong, site.sql(f"SELECT data::text FROM {data_type.table} WHERE mbid = %s", wrong[:1])
@@ -110,26 +116,30 @@ def test_any_message_is_stored_as_verify_expects_or_refused_with_a_reason(site):
 
 def test_any_file_gives_messages_and_bad_lines_or_a_refusal(tmp_path):
     def check(data):
-        data_type = DATA_TYPES[data.draw(st.sampled_from(TYPES))]
+        data_type = QUEUE_TYPES[data.draw(st.sampled_from(TYPES))]
         entities = st.sampled_from([as_entity(data_type.name, each) for each in DUMP[data_type.name]])
         content = b"\n".join(data.draw(st.lists(entities.flatmap(mutated), max_size=4)))
         packers = [
             bytes,
             gzip.compress,
             lambda d: lzma.compress(d, preset=0),
+            lambda d: archive(data_type.entity, d, block_size=3000),
             lambda d: archive(data_type.entity, d),
         ]
         packed = data.draw(st.sampled_from([*packers, lambda d: lzma.decompress(packers[-1](d))]))(content)
         (tmp_path / "file").write_bytes(data.draw(spliced(packed)))
         try:
-            runs = list(read_messages(Source(tmp_path / "file", data_type)))
+            source = Source(File(tmp_path / "file"), data_type)
+            reader = Reader.for_source(source, with_catalogue=True, validates=True)
+            with opened(source) as content:
+                runs = list(reader.read_all(texts_in_order(content)))
+                reader.require_records()
         except BadFile as refusal:
             assert str(refusal).startswith(str(tmp_path))
         else:
+            good = [each for run in runs for each in run.envelopes if not each.refusal]
             assert all(
-                len(json.loads(body.decode(errors="replace"))["id"]) == 36
-                for r in runs
-                for _, body in r.messages
+                json.loads(each.body.decode(errors="replace"))["id"].lower() == each.mbid for each in good
             )
 
     for_a_while(check)

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests.support import brokers
-from tests.support.messages import TYPES
+from tests.support.messages import TYPES, encode
+from tests.support.waiting import eventually
 from tests.support.workload import generate, next_dump
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
@@ -26,8 +27,11 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         POSTGRES_BATCH_SIZE=300,
         CONSUMER_CANCEL_DELAY=2,
         TOPOLOGY_REFRESH_INTERVAL=1,
+        PRUNE_AFTER_IMPORT="true",
     )
     site.slow_down_writes(0.1)
+    others = ",".join(kind for kind in TYPES if kind != SPARED)
+    rivals = [site.start_another(DATA_TYPES=others, PRUNE_AFTER_IMPORT="true")]
 
     def victim():
         return rnd.choice([kind for kind in TYPES if kind != SPARED])
@@ -44,8 +48,17 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         with site.locked("relationships"):
             site.sql("SELECT pg_sleep(%s)", [rnd.uniform(0, 5)])
 
+    def replace_the_other_instance():
+        rivals[-1].kill()
+        rivals.append(site.start_another(healthy=False, DATA_TYPES=others, PRUNE_AFTER_IMPORT="true"))
+        eventually(rivals[-1].progress)
+
+    def load_beside_them():
+        (path := site.folder / f"{(kind := victim())}.jsonl").write_bytes(b"\n".join(map(encode, dump[kind])))
+        site.command("load", path, "--prune")
+
     faults = [
-        *(crash_the_database, crash_the_broker, lock_a_table),
+        *(crash_the_database, crash_the_broker, lock_a_table, replace_the_other_instance, load_beside_them),
         lambda: service.signal_consumer(victim(), signal.SIGKILL),
         lambda: service.signal_consumer(victim(), signal.SIGSTOP),
         lambda: service.supervisorctl("restart", victim()),
@@ -60,6 +73,8 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
     )
     for number in count(1):
         dump = next_dump(dump, 0.1, seed=number)
+        for kind, messages in dump.items():
+            site.model.latest[kind].pop(messages.pop()["id"], None)  # for pruning to remove
         site.publish(SPARED, [b"bad"])
         site.publish_dump(dict(rnd.sample(list(dump.items()), 4)))
         for fault in rnd.choices(faults, k=3):
@@ -67,7 +82,8 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         site.assert_exact(seconds=120, dead_letters=None)
         assert {body for kind in TYPES for _, body in site.dead_letters(kind)} == {b"bad"}
         for kind in TYPES:
-            service.wait_until(kind, complete=True, shortfall=0, state="disconnected")
+            service.wait_until(kind, complete=True, shortfall=0)
+        service.wait_until(SPARED, state="disconnected")
         watched = [psutil.Process(pid) for pid in (service.process.pid, service.of(SPARED)["pid"])]
         sample = [figure for each in watched for figure in (each.memory_info().rss // 10**6, each.num_fds())]
         samples.append([*sample, len(service.family())])

@@ -58,8 +58,8 @@ def test_versions_whose_acknowledgements_were_lost_are_not_written_again(site, s
     proxy.swallow_requests()
     site.publish("labels", [*records(3, name="older"), *between, *records(3, name="newer")])
     eventually(lambda: site.names("labels") == ["newer"] * 3)
-    proxy.end_swallowed()
     service.signal_consumer("labels", signal.SIGKILL)
+    proxy.end_swallowed()
     eventually(lambda: service.of("labels")["unchanged"] >= 3)
     site.assert_exact()
     assert site.sql("SELECT name FROM history ORDER BY id") == [("older",)] * 3 + [("newer",)] * 3

@@ -19,9 +19,9 @@ IN_TRANSACTION = (
 )
 # Loaded by every Python process of the service, so that the product needs no hook for this.
 CRASH_ON_POISON = """
-import ctypes, db.model.messages
-decode = db.model.messages.decode
-db.model.messages.decode = lambda decoder, body: ctypes.string_at(0) if b"poison" in body else decode(decoder, body)
+import ctypes, db.model.messages as messages
+decode = messages.decode
+messages.decode = lambda decoder, body: ctypes.string_at(0) if b"poison" in body else decode(decoder, body)
 """
 
 

@@ -18,7 +18,8 @@ from tests.support.workload import generate
 
 def add_role(site, password, options=""):
     site.sql(
-        f"CREATE ROLE {site.name} LOGIN PASSWORD '{password}' {options}; ALTER DATABASE {site.name} OWNER TO {site.name}"
+        f"CREATE ROLE {site.name} LOGIN PASSWORD '{password}' {options};"
+        f" ALTER DATABASE {site.name} OWNER TO {site.name}"
     )
     return {"POSTGRES_USERNAME": site.name, "POSTGRES_PASSWORD": password}
 
@@ -60,7 +61,8 @@ def test_pruning_after_an_import_is_tried_again_for_what_a_foreign_key_held(site
     site.publish_dump({"labels": records(200)})
     site.assert_exact()
     site.sql(
-        f"CREATE TABLE fans (label uuid REFERENCES musicbrainz.labels); INSERT INTO fans VALUES ('{mbid(199)}')"
+        f"CREATE TABLE fans (label uuid REFERENCES musicbrainz.labels);"
+        f" INSERT INTO fans VALUES ('{mbid(199)}')"
     )
     site.publish_dump({"labels": records(198)})
     assert "fans_label_fkey" in eventually(lambda: service.events("Not pruning"))[0]["reason"]

@@ -66,7 +66,8 @@ def test_the_core_is_exactly_what_publish_leaves_and_a_message_leaves_the_catalo
     assert site.value("SELECT to_regclass('musicbrainz.tracks')") is None
 
     assert load(site, real_records() / "dump")["totals"]["updated"] == 1310
-    query = "SELECT mbid, artist_credit, (SELECT count(*) FROM musicbrainz.tracks) FROM musicbrainz.releases ORDER BY 1"
+    query = "SELECT mbid, artist_credit, (SELECT count(*) FROM musicbrainz.tracks)"
+    query += " FROM musicbrainz.releases ORDER BY 1"
     catalogue = site.sql(query)
     service.wait_until("releases", state="idle")
     site.publish("releases", [{"id": str(catalogue[0][0]), "name": "edited"}])
@@ -123,7 +124,7 @@ def test_an_older_dump_is_refused_before_anything_is_written(site, editions):
 def test_a_bad_line_costs_only_itself_and_is_named_wherever_its_block_begins(site):
     load(site, write_dump(site.folder / "whole", {"labels": records(400)}))
     lines = lines_of("labels", records(400, name="edited")).split(b"\n")
-    bad = {number: "not valid JSON" for number in range(3, 400, 9)} | {200: "PostgreSQL refused it"}
+    bad = dict.fromkeys(range(3, 400, 9), "not valid JSON") | {200: "PostgreSQL refused it"}
     for number, reason in bad.items():
         lines[number - 1] = (
             lines[number - 1][:-1] if "JSON" in reason else lines[number - 1].replace(b"edited", b"x")

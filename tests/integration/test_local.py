@@ -5,95 +5,111 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
-from procs.local.daemon import free_port
-from tests.support.messages import encode, record
+from tests.support.dump_server import DumpServer
+from tests.support.dumps import write_dump
+from tests.support.local import Local
+from tests.support.messages import encode, record, records
 from tests.support.needs import real_records
 from tests.support.service import alive, supervisorctl
 from tests.support.site import BIN, ROOT
 from tests.support.waiting import eventually
 
 TABLES = ("artists", "labels", "release_groups", "releases", "relationships", "external_links")
+COUNTS = "".join(f"SELECT count(*) FROM musicbrainz.{table};" for table in TABLES)
 
 
 @pytest.fixture
 def local(tmp_path, programs):
-    @contextmanager
-    def running(*arguments):
-        port = free_port()
-        environment = os.environ | {"HEALTH_PORT": str(port), "CONTROL_SOCKET": f"/tmp/local-{port}.sock"}
-        command = [BIN / "brainztableinator", "local", "--data-dir", tmp_path / "däta folder", *arguments]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, env=environment | {"POSTGRES_HOST": "elsewhere"}, **pipes) as process:
-            try:
-                yield process
-            finally:
-                process.terminate()
-
-    return running
+    return Local(tmp_path / "Bob's däta folder")
 
 
-def serving(process):
-    """A function that runs SQL with the psql command that was printed."""
-    lines = iter(process.stderr.readline, "")
-    psql = next(line.removeprefix("Connect") for line in lines if line.startswith("Connect")).strip()
-    next(line for line in lines if line.startswith("Serving"))
-    return lambda query: subprocess.check_output(
-        f"{psql} -At", shell=True, input=query, text=True
-    ).splitlines()
+def family_of(process):
+    return psutil.Process(process.pid).children(recursive=True)
 
 
-def test_the_real_records_give_the_known_counts_and_a_second_run_changes_no_row(local):
-    versions = "".join(f"SELECT ctid, xmin FROM musicbrainz.{table} ORDER BY 1;" for table in TABLES)
-    with local(real_records() / "messages") as process:
-        sql = serving(process)
-        counts = sql("".join(f"SELECT count(*) FROM musicbrainz.{table};" for table in TABLES))
-        assert counts == ["123", "218", "755", "214", "663", "577"]
-        before, family = sql(versions), psutil.Process(process.pid).children(recursive=True)
+def test_it_serves_the_real_records_outlives_its_database_and_starts_again_after_a_kill(local):
+    with local.running(real_records() / "messages", program=["nohup", BIN / "brainztableinator"]) as process:
+        local.wait_for_line(process, "Serving")
+        process.send_signal(signal.SIGHUP)
+        assert local.sql(COUNTS) == ["123", "218", "755", "214", "663", "577"]
         listeners = [
-            each for member in family for each in member.net_connections() if each.status == "LISTEN"
+            each
+            for member in family_of(process)
+            for each in member.net_connections()
+            if each.status == "LISTEN"
         ]
         assert {each.laddr.ip for each in listeners} - {"::1"} == {"127.0.0.1"}
-        process.send_signal(signal.SIGINT)
-        assert (process.wait(60), alive(family)) == (0, [])
 
-    with local(real_records() / "dump") as process:
-        sql = serving(process)
-        assert sql(versions) == before
-        queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/first-query.md").read_text(), re.DOTALL)
-        assert len(queries) >= 3
-        assert all(map(sql, queries))
-        family = psutil.Process(process.pid).children(recursive=True)
+        with local.running(real_records() / "dump") as second:
+            assert second.wait(60) == 0
+        assert local.sql(COUNTS)[-1] == "545"
+        assert int(local.sql("SELECT count(*) FROM musicbrainz.tracks")[0]) > 500
+
+        next(each for each in psutil.Process(process.pid).children() if each.name() == "postgres").kill()
+        assert "killed by signal 9" in local.wait_for_line(process, "PostgreSQL has stopped")
+        local.wait_for_line(process, "PostgreSQL is up again")
+        assert local.command("publish", real_records() / "messages/labels.jsonl", "--wait").returncode == 0
+        killed = family_of(process)
         process.kill()
-        eventually(lambda: not alive(family))
+
+    with local.running() as process:
+        local.wait_for_line(process, "Serving")
+        assert (alive(killed), local.sql(COUNTS)[0]) == ([], "123")
+        family = family_of(process)
+        socket = local.environment["CONTROL_SOCKET"]
+        supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{socket}", "shutdown")
+        assert (process.wait(60), alive(family)) == (0, [])
+    assert "start `brainztableinator local`" in local.command("verify").stderr
+
+
+def test_ctrl_c_while_rabbitmq_starts_ends_it_at_once(local):
+    with local.running() as process:
+        eventually(lambda: any(each.name() == "beam.smp" for each in alive(family_of(process))))
+        eventually(lambda: (local.folder / "postgresql").exists())
+        family = family_of(process)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(15), alive(family)) == (0, [])
 
 
 def test_once_exits_with_1_if_a_record_was_refused(local, tmp_path):
     (tmp_path / "labels.jsonl").write_bytes(encode(record(1)) + b"\n" + encode(record(2, area="\0")))
-    with local("--once", "--json", tmp_path / "labels.jsonl") as process:
+    with local.running("--once", "--json", tmp_path / "labels.jsonl") as process:
         output, report = process.communicate()
-    assert (process.returncode, json.loads(output)["totals"]["inserted"]) == (1, 1)
+    result = json.loads(output)
+    assert (process.returncode, result["totals"]["inserted"], result["records"]) == (1, 1, {"labels": 1})
     assert "area: holds \\u0000" in report
 
 
-def test_a_shutdown_by_supervisorctl_is_a_clean_end(local):
-    with local() as process:
-        serving(process)
-        socket = psutil.Process(process.pid).environ()["CONTROL_SOCKET"]
-        supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{socket}", "shutdown")
-        assert process.wait(60) == 0
+def test_sync_keeps_a_private_mirror_current(local, tmp_path):
+    with closing(DumpServer(tmp_path)) as server:
+        write_dump(server.full / "20270102-001001", {"labels": records(3)})
+        (server.full / "LATEST").write_text("20270102-001001")
+        with local.running("--sync", "--type", "labels", **server.environment) as process:
+            local.wait_for_line(process, "Keeping")
+            local.page.wait_until("labels", dump="20270102-001001")
+            assert local.sql("SELECT count(*) FROM musicbrainz.labels") == ["3"]
+            process.terminate()
+            assert process.wait(30) == 0
 
 
-def test_the_demo_ends_with_counts_and_an_answer_and_leaves_nothing(programs):
+def test_a_folder_that_cannot_be_written_is_named_with_the_cure(programs):
+    with Local(Path("/proc/nowhere")).running() as process:
+        assert "Cannot keep data in /proc/nowhere" in process.stderr.read()
+
+
+def test_the_demo_ends_with_a_discography_and_a_track_list_and_leaves_nothing(programs):
     with TemporaryDirectory() as folder:
         environment = os.environ | {"TMPDIR": folder}
         output = subprocess.check_output([BIN / "brainztableinator", "demo"], env=environment, text=True)
         assert list(Path(folder).iterdir()) == []
     assert re.search(r"relationships +20\n", output)
     assert re.search(r"Blackbird +flute +1994 +2001", output)
+    assert re.search(r"1996-03-21 +First Light.*\n1999-09 +Hedgerow", output)
+    assert re.search(r"3 +Crumbs +The Dawn Chorus +1:37", output)

@@ -1,7 +1,9 @@
+import re
 import signal
 
 from tests.support.browser import opened
-from tests.support.messages import encode, file_complete, record, records
+from tests.support.messages import encode, file_complete, mbid, record, records
+from tests.support.service import Client
 from tests.support.waiting import eventually
 
 HOSTILE = "<img src=x onerror=document.title='owned'></script>"
@@ -11,7 +13,7 @@ def test_the_status_page_in_a_browser(site):
     service = site.start()
     with opened(origin := f"http://127.0.0.1:{service.port}/") as page:
         eventually(lambda: page.text("#status") == "healthy")
-        assert "unknown" in page.text("#types")
+        assert "no import yet" in page.text("#types")
 
         site.publish("labels", [*records(1500), encode(record(0, **{HOSTILE: "\0"})), file_complete(1508)])
         eventually(lambda: page.text("#imports .bad") == "7")
@@ -19,8 +21,9 @@ def test_the_status_page_in_a_browser(site):
         eventually(lambda: "killed by signal 9" in page.text("#restarts"))
         eventually(lambda: HOSTILE in page.text("#refusals") and page.text("#peak") != "peak 0")
         assert "1,500" in page.text("#types")
-        assert page.evaluate("[document.title, document.images.length]") == ["brainztableinator", 0]
-        assert page.evaluate("document.querySelector('progress').value") == 1
+        eventually(lambda: page.text("#status") == "healthy")
+        assert page.evaluate("[document.title, document.images.length]") == ["healthy · brainztableinator", 0]
+        assert page.evaluate("document.querySelector('progress').value") == 0.9954
 
         backgrounds = set()
         for width, scheme in ((1280, "light"), (1010, "light"), (360, "dark")):
@@ -40,5 +43,74 @@ def test_the_status_page_in_a_browser(site):
         service.stop()
         eventually(lambda: page.text("#status") == "no contact")
         assert "Lost contact" in page.text("#lost")
+        page.evaluate("scrollTo(0, 1e5)")
+        assert page.evaluate(
+            "scrollY > 0 && document.querySelector('#lost').getBoundingClientRect().top >= 0"
+        )
         site.start()
         eventually(lambda: page.evaluate("document.querySelector('#lost').hidden"))
+
+
+def test_the_page_tells_the_truth_and_the_next_step(private_site, servers):
+    site, service = private_site, private_site.start()
+    with opened(f"http://127.0.0.1:{service.port}/") as page:
+        eventually(lambda: "Nothing has been imported yet" in page.text("#remarks"))
+        site.publish(
+            "labels", [*records(2), *(encode(record(n, area=1)) for n in (3, 4, 5)), file_complete(218)]
+        )
+        eventually(lambda: mbid(3) in page.text("#refusals") or mbid(5) in page.text("#refusals"))
+        service.stop()
+        service = site.start(CONSUMER_CANCEL_DELAY=0.5, TOPOLOGY_REFRESH_INTERVAL=0.5)
+        eventually(lambda: "older than this run" in page.text("#refusals"))
+        assert "Dead letters: 3 refused messages are waiting. dlq list labels" in page.text("#remarks")
+        assert "Shortfall: 213 of the 218" in page.text("#remarks")
+        assert ("2 %, the rest lost" in page.text("#types"), "100 %" in page.text("#types")) == (True, False)
+
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('#types tbody td'))")
+        service.supervisorctl("stop", "artists")
+        site.publish("artists", records(125))
+        eventually(lambda: "messages wait" in page.text("#types"))
+        assert page.evaluate("[document.title, String(getSelection())]") == [
+            "healthy, 1 stopped · brainztableinator",
+            "artists",
+        ]
+        assert (page.text("#types tbody .warn"), "supervisorctl start artists" in page.text("#remarks")) == (
+            "stopped",
+            True,
+        )
+
+        # The widest figures that a full dump gives.
+        page.evaluate(
+            "document.querySelectorAll('#types td:not(.left)').forEach(c => c.innerText = '13,500,000')"
+        )
+        for width in (1280, 1024, 360):
+            page.emulate(width, "light")
+            assert page.evaluate(
+                "[...document.querySelectorAll('section')].every(s => s.scrollWidth <= s.clientWidth)"
+            )
+
+        service.wait_until("labels", state="disconnected")
+        servers.postgres.stop()
+        try:
+            eventually(
+                lambda: (
+                    page.text("#status").startswith("unhealthy") and "labels" in page.text("#remarks .bad")
+                )
+            )
+            service.stop()
+            site.start(healthy=False)
+            eventually(lambda: "Unknown, until the database answers" in page.text("#imports"))
+        finally:
+            servers.postgres.start()
+
+
+def test_the_page_follows_a_load(site, editions):
+    site.command("migrate", "--catalogue")
+    site.add_trigger("tracks", "PERFORM pg_sleep(0.02)", "BEFORE INSERT")
+    site.launch("load", editions[0], "--type", "releases,works")
+    eventually(Client(site.settings.health_port).health)
+    with opened(f"{site.settings.health_url}/") as page:
+        eventually(
+            lambda: re.search(r"works\s+idle\s+20270102-001001.*100 %", page.text("#types"), re.DOTALL)
+        )
+        assert re.search(r"releases\s+working", page.text("#types"))

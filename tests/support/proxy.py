@@ -32,9 +32,10 @@ class Proxy:
 
     def end_swallowed(self):
         """The server learns at last that those connections are gone."""
-        for each in self._swallowed:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        for client, server in zip(self._sockets[::2], self._sockets[1::2], strict=True):
+            if client in self._swallowed:
+                with suppress(OSError):
+                    server.shutdown(socket.SHUT_RDWR)
 
     def restore(self):
         """For new connections. The swallowed ones stay silent, as after a firewall forgets them."""

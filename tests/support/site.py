@@ -26,10 +26,14 @@ PERSISTENT = {"content_type": "application/json", "delivery_mode": 2}
 
 
 class Site:
-    def __init__(self, server_environment):
-        self.name = f"test_{uuid.uuid4().hex[:12]}"
+    def __init__(self, server_environment, *, is_own=True):
+        """Unless it is its own, it is the servers' usual database and queues, which need no `close`."""
+        self.name = f"test_{uuid.uuid4().hex[:12]}" if is_own else "discogsography-musicbrainz"
         self.model = Model()
         self.services = []
+        self.settings = load_settings(server_environment)
+        if not is_own:
+            return
         self._cleanup = ExitStack()
         # Not pytest's folder, whose path can be too long for a socket.
         self.folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="site-")))

@@ -36,7 +36,7 @@ def read(tmp_path):
         [source] = find_sources([str(tmp_path / "dümp folder")], EVERYTHING).sources
         reader = Reader.for_source(source, validates=True)
         with opened(source) as opened_content:
-            runs = [run for text in texts_in_order(opened_content, **options) for run in reader.read(text)]
+            runs = list(reader.read_all(texts_in_order(opened_content, **options)))
             reader.require_records()
         messages = [json.loads(each.body) for run in runs for each in run.envelopes if not each.refusal]
         return messages, [(bad.number, bad.reason) for run in runs for bad in run.bad_lines()]

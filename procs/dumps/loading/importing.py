@@ -11,8 +11,8 @@ from db.imports import ledger, markers, pruning, verdicts
 from db.imports.markers import Ending
 from db.lease import HolderKind, Lease
 from db.model.envelopes import Counts, Label
-from db.model.imports import ImportState
 from db.model.messages import Marker
+from db.model.tables import Table
 from db.writer import Manner
 from procs.dumps.content import Content, opened
 from procs.dumps.events import BadLines, Finished, Notice, Progress, Pruned
@@ -45,6 +45,12 @@ class Lane:
         self.database = self.new_database()
         self.turn_database = self.new_database()
 
+    def analyze(self, tables: list[Table]) -> None:
+        stale = persist(
+            partial(indexes.with_stale_statistics, self.database, tables), "", self.watch.note_outage
+        )
+        self.workers.do_chores("", [partial(indexes.analyze, table=table) for table in stale])
+
 
 class Importer:
     def __init__(self, lane: Lane, parts: Parts) -> None:
@@ -76,8 +82,7 @@ class Importer:
                     self._import(in_order=False)
                     self._put_versions_in_order()
         self._emit(self._finished)
-        entry = self._finished.entry
-        if self._options.prune and entry and entry.state is ImportState.WHOLE and entry.vanished:
+        if self._options.prune and pruning.is_due(self._data_type, self._finished.entry):
             outcome = self._persist(partial(pruning.prune, self._database, self._data_type))
             self._emit(Pruned(self._data_type, outcome.removed, outcome.problem))
         self._persist(partial(self._lane.watch.look, self._database, self._data_type))
@@ -98,7 +103,8 @@ class Importer:
             self._build_indexes()  # for what was stored before
             raise
         self._build_indexes()
-        self._analyze()
+        children = self._data_type.child_tables if self._options.with_catalogue else ()
+        self._lane.analyze([self._data_type.table, *children])
         self._persist(self._end)
 
     def _put_versions_in_order(self) -> None:
@@ -182,10 +188,6 @@ class Importer:
             missing = self._persist(partial(indexes.missing, self._database, self._data_type))
             chores = [partial(indexes.build, wanted=[index]) for index in missing]
             self._lane.workers.do_chores(self._data_type.name, chores)
-
-    def _analyze(self) -> None:
-        children = self._data_type.child_tables if self._options.with_catalogue else ()
-        self._persist(partial(indexes.analyze, self._database, [self._data_type.table, *children]))
 
     def _end(self) -> None:
         finished, data_type = self._finished, self._data_type

@@ -4,11 +4,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
-from db import indexes, schema
+from db import schema
 from db.model.data_types import RECORDINGS
 from db.model.tables import LINKS, RELATIONSHIPS
 from procs.dumps.events import Event, Notice
@@ -17,7 +16,7 @@ from procs.dumps.loading.importing import Importer, Lane
 from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.persistence import persist
 from procs.dumps.loading.watch import Watch
-from procs.dumps.loading.workers import Workers, running_workers
+from procs.dumps.loading.workers import Workers
 from procs.dumps.sources import Parts, Source, as_dumps
 from procs.ingest.pool import connection_limit
 from procs.runtime.board import State
@@ -56,7 +55,7 @@ class Loader:
         with ExitStack() as stack:
             stack.callback(self._close)
             workers = stack.enter_context(
-                running_workers(self._settings, worker_count, self._watch.note_outage)
+                closing(Workers(self._settings, worker_count, self._watch.note_outage))
             )
             self._lanes = [self._new_lane(workers) for _ in range(lane_count)]
             try:
@@ -84,8 +83,7 @@ class Loader:
         if self._crash:
             raise self._crash
         if not self._options.dry_run:
-            shared = [LINKS, RELATIONSHIPS]
-            persist(partial(indexes.analyze, self._lanes[0].database, shared), "", self._watch.note_outage)
+            self._lanes[0].analyze([LINKS, RELATIONSHIPS])
 
     def _new_lane(self, workers: Workers) -> Lane:
         make = partial(new_database, self._settings)
@@ -112,8 +110,6 @@ class Loader:
                 except IndexError:
                     return
                 self._import_type(lane, imports)
-        except BrokenExecutor:
-            self._watch.emit(Failure("A worker was killed: out of memory? Running this again is safe."))
         except Exception as crash:
             self._crash = crash
         finally:

@@ -1,11 +1,13 @@
 """A process that takes pieces of a dump all the way to rows: unpacking, decoding and writing."""
 
 import gc
+import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.queues import SimpleQueue
+from multiprocessing.connection import Connection
 
 from db.connection import Database
 from db.lease import Lease
@@ -23,6 +25,8 @@ from procs.runtime.database import new_database
 from procs.runtime.forking import become_worker
 from procs.runtime.settings import Settings
 
+_SLICE_BYTES = 2**19  # small enough to be decoded while it is still in the processor's cache
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -38,6 +42,12 @@ class Task:
     material: Text | Piece
     destination: Destination | None  # None in a dry run
     limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Chore:
+    type_name: str
+    job: Callable[[Database], None]
 
 
 @dataclass
@@ -62,16 +72,27 @@ class Result:
 
 
 class _Worker:
-    def __init__(self, settings: Settings, outages: "SimpleQueue[Outage | None]") -> None:
+    def __init__(self, settings: Settings, tell: Callable[[Outage], None]) -> None:
         self._pool = Pool(partial(new_database, settings))
-        self._tell = outages.put
+        self._tell = tell
         self._ingests: dict[str, Ingest] = {}  # by type; each remembers what size of write gets through
 
-    def work(self, task: Task) -> Result:
+    def answer(self, work: Task | Chore) -> Result | Exception | None:
+        try:
+            if isinstance(work, Task):
+                return self._do_task(work)
+            persist(partial(work.job, self._pool.first), work.type_name, self._tell)
+        except Exception as error:
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))  # which does not travel
+            return error
+        return None
+
+    def _do_task(self, task: Task) -> Result:
         result = Result(task.reader)
-        text = _whole_lines_of(task.material, result) if isinstance(task.material, Piece) else task.material
-        runs = task.reader.read(text)
-        del text
+        texts = (
+            _whole_lines_of(task.material, result) if isinstance(task.material, Piece) else [task.material]
+        )
+        runs = list(task.reader.read_all(texts))  # all of it first, as a block's checksum is at its end
         for run in runs:
             is_last = task.limit is not None and run.cut_to(
                 task.limit - (result.records - len(result.bad_lines))
@@ -83,9 +104,6 @@ class _Worker:
             if is_last:
                 break
         return result
-
-    def do_chore(self, type_name: str, chore: Callable[[Database], None]) -> None:
-        persist(partial(chore, self._pool.first), type_name, self._tell)
 
     def _write(self, run: Run, destination: Destination, result: Result) -> None:
         lease, manner = destination.lease, destination.manner
@@ -100,30 +118,36 @@ class _Worker:
             persist(partial(ingest.write, Job(batch, result)), name, self._tell)
 
 
-def _whole_lines_of(piece: Piece, result: Result) -> bytes:
-    content = piece.chunk.unpack()
-    start = content.find(b"\n", piece.start, piece.end) + 1 or piece.end
-    end = max(content.rfind(b"\n", start, piece.end) + 1, start)
-    result.head, result.tail = content[piece.start : start], content[end : piece.end]
-    result.after_text = content[piece.end :]
-    return content[start:end]
+def _whole_lines_of(piece: Piece, result: Result) -> Iterator[Text]:
+    """Sets the result's `head`, `tail` and `after_text`."""
+    offset, has_head = 0, False
+    unfinished: list[bytes] = []
+    for content in piece.chunk.slices(_SLICE_BYTES):
+        start, end = max(piece.start - offset, 0), max(piece.end - offset, 0)
+        offset += len(content)
+        result.after_text += content[end:]
+        first_end = content.find(b"\n", start, end) + 1
+        if not first_end:
+            unfinished.append(content[start:end])
+            continue
+        line = b"".join([*unfinished, content[start:first_end]])
+        if has_head:
+            yield line
+        else:
+            result.head, has_head = line, True
+        last_end = content.rfind(b"\n", start, end) + 1
+        yield content[first_end:last_end]
+        unfinished = [content[last_end:end]]
+    result.tail = b"".join(unfinished)
 
 
-_worker: _Worker
-
-
-def start(settings: Settings, outages: "SimpleQueue[Outage | None]") -> None:
-    global _worker
+def serve(settings: Settings, pipe: Connection) -> None:
+    """Answers each Task or Chore with its result or its exception, and tells of any Outage before that."""
     become_worker()
     gc.freeze()
     gc.set_threshold(1_000_000)  # a batch makes many objects and no cycles
     bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
-    _worker = _Worker(settings, outages)
-
-
-def work(task: Task) -> Result:
-    return _worker.work(task)
-
-
-def do_chore(type_name: str, chore: Callable[[Database], None]) -> None:
-    _worker.do_chore(type_name, chore)
+    worker = _Worker(settings, pipe.send)
+    with suppress(EOFError, BrokenPipeError):  # the coordinator has ended
+        while True:
+            pipe.send(worker.answer(pipe.recv()))

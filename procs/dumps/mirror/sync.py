@@ -11,7 +11,7 @@ from db.connection import Database
 from db.imports import ledger, pruning
 from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, DataType
-from db.model.imports import Import, ImportState
+from db.model.imports import Import
 from db.model.versions import DumpVersion
 from procs.dumps.download import Url
 from procs.dumps.errors import NotFound, NotYet
@@ -83,7 +83,7 @@ class Round:
                 yield from self._loader.load(sources)
         if self._options.prune and not self._options.dry_run:
             for data_type in self._data_types:
-                yield from self._prune(data_type, latest)
+                yield from self._prune(data_type, latest, was_behind=data_type in behind)
 
     def _is_behind(self, data_type: DataType, latest: DumpVersion) -> bool:
         with self._database.reading() as connection:
@@ -103,12 +103,12 @@ class Round:
         with self._database.reading() as connection:
             return ledger.last_dump_read(connection, data_type, with_catalogue=self._options.with_catalogue)
 
-    def _prune(self, data_type: DataType, latest: DumpVersion) -> Iterator[Event]:
+    def _prune(self, data_type: DataType, latest: DumpVersion, *, was_behind: bool) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""
         whole = self._last_dump(data_type)
-        if not (whole and whole.state is ImportState.WHOLE and whole.vanished and whole.dump_version):
+        if not (whole and whole.dump_version and pruning.is_due(data_type, whole)):
             return
-        if not whole.dump_version.is_older_than(latest):
+        if (whole.vanished or was_behind) and not whole.dump_version.is_older_than(latest):
             prune = partial(pruning.prune, self._database, data_type)
             outcome = persist(prune, data_type.name, self._watch.note_outage)
             self._watch.reporters[data_type.name].report.prune_problem = outcome.problem

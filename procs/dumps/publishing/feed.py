@@ -109,7 +109,7 @@ class _Feeder:
         for text in texts_in_order(content):
             if isinstance(text, bytes) and (lines := text.count(b"\n")) > 1:
                 self._expected = self._estimate(content, lines)
-            for run in reader.read(text):
+            for run in reader.read_all([text]):
                 if limit is not None and run.cut_to(limit - self._taken):
                     yield run
                     return

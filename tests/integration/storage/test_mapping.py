@@ -1,6 +1,9 @@
 import json
 
-from tests.support.messages import encode, link, mbid, record, relation
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.messages import encode, link, mbid, record, records, relation
 from tests.support.workload import generate, next_dump
 
 
@@ -30,6 +33,26 @@ def test_the_same_record_spelled_differently_is_unchanged(storage):
     counts = storage.write("artists", [json.dumps(message, indent=1, sort_keys=True).encode()])
     assert (counts.unchanged, versions(storage.site)) == (1, before)
     assert storage.site.value("SELECT xmax::text FROM musicbrainz.artists") == "0"  # not even locked
+
+
+@settings(max_examples=30)
+@given(
+    texts=st.lists(
+        st.text('\\"],[\n\r\t\x01\x7f.nulé\u2028') | st.sampled_from(["null", "\\.", "]\n["]), max_size=20
+    )
+)
+def test_any_text_reaches_its_column_as_it_is(storage, texts):
+    listed = [relation(2, "work", type=text, begin_date=text, attributes=[text]) for text in texts]
+    storage.write(
+        "labels", [record(1, relations=listed, external_links=[link(text, text) for text in texts])]
+    )
+    assert not storage.site.differences()
+
+
+def test_a_first_import_that_repeats_its_records_writes_each_once(storage):
+    assert storage.write("labels", records(300)).inserted == 300
+    before = versions(storage.site)
+    assert (storage.write("labels", records(300)).unchanged, versions(storage.site)) == (300, before)
 
 
 def test_a_link_that_has_ended_is_not_stored(storage):

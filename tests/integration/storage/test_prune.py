@@ -130,7 +130,8 @@ def test_an_entity_that_a_foreign_key_holds_keeps_no_other(storage):
     storage.whole("artists", records(1000))
     storage.whole("artists", records(985))
     site.sql(
-        f"CREATE TABLE fans (artist uuid REFERENCES musicbrainz.artists); INSERT INTO fans VALUES ('{mbid(990)}')"
+        f"CREATE TABLE fans (artist uuid REFERENCES musicbrainz.artists);"
+        f" INSERT INTO fans VALUES ('{mbid(990)}')"
     )
     listed = json.loads(site.command("prune", "artists", "--dry-run", "--json").stdout)["artists"]["entities"]
     assert listed == {mbid(number): f"Name {number}" for number in range(986, 1001)}

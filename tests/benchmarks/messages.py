@@ -1,7 +1,9 @@
 """The loads, as files of messages, and the rows that each must leave."""
 
 import hashlib
+import pickle
 import random
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +44,18 @@ class Load:
             assert stored == self.fingerprints[table], f"{table} is wrong: {stored}"
 
 
-def prepare(folder, records, seed, shape):
+def queue_loads(options):
+    """What `_prepare` makes, kept on disk between rounds."""
+    folder = options.keep / f"{options.shape}-{options.records}-{options.seed}"
+    if not (index := folder / "loads.pickle").exists():
+        folder.mkdir(parents=True)
+        with ProcessPoolExecutor(1) as apart:  # whose gigabytes go back to the system
+            loads = apart.submit(_prepare, folder, options.records, options.seed, options.shape).result()
+        index.write_bytes(pickle.dumps(loads))
+    return pickle.loads(index.read_bytes())
+
+
+def _prepare(folder, records, seed, shape):
     """The first dump, the next one, and the first with one message in a thousand that PostgreSQL refuses."""
     dump = generate(round(records / 0.225) if shape == "artists" else records, seed)
     if shape == "artists":

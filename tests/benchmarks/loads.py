@@ -1,0 +1,105 @@
+"""A round of `load`, beside the DuckDB baseline on the same files and the same server."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+from psycopg.conninfo import make_conninfo
+
+from procs.runtime.database import connection_parameters
+from tests.benchmarks.meter import settle
+from tests.support.dump_workload import FIRST_SEQUENCE, Edition
+from tests.support.queries import documented_queries, write_examples
+from tests.support.site import BIN, Site
+
+_BASELINE = Path(__file__).with_name("duckdb_baseline.py")
+_XZ_LEVEL = 3
+_SAMPLE_SECONDS = 0.25
+
+
+def loads_round(servers, options):
+    first, following, hourly = dumps(options)
+    figures = {}
+    with closing(Site(servers.environment)) as site:
+        settle(site, servers)
+        conninfo = make_conninfo(**connection_parameters(site.settings))
+        baseline = figures["DuckDB baseline"] = _measure(site, sys.executable, _BASELINE, first, conninfo)
+    with closing(Site(servers.environment)) as site:
+        for case, folder in (("first load", first), ("same dump again", first), ("next edition", following)):
+            settle(site, servers)
+            measured = _measure(site, BIN / "brainztableinator", "load", folder)
+            figures[case] = {"times as fast": baseline["seconds"] / measured["seconds"]} | measured
+            if case == "first load":
+                figures["disk"] = _disk(site)
+        figures["an hourly dump"] = _measure(site, BIN / "brainztableinator", "load", hourly)
+        site.command("verify")
+        figures["documented queries"] = _time_queries(site)
+
+        reading = [BIN / "brainztableinator", "load", "--dry-run", first / "release.tar.xz"]
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        one, two = (_measure(site, "taskset", "-c", ",".join(map(str, cores[:n])), *reading) for n in (1, 2))
+        figures["reading releases"] = {"× two cores against one": one["seconds"] / two["seconds"]} | two
+    return figures
+
+
+def dumps(options):
+    folder = options.keep / f"dumps-{options.dump_records}-{options.seed}"
+    if not (folder / "done").exists():
+        with ProcessPoolExecutor(2) as apart:
+            list(apart.map(_write, [folder] * 2, [options.dump_records] * 2, [options.seed] * 2, range(2)))
+        (folder / "done").touch()
+    return [*sorted(folder.glob("2*")), next(folder.glob("json-dump-*"))]
+
+
+def _write(folder, records, seed, number):
+    Edition(records, seed, number).write(folder, level=_XZ_LEVEL)
+    if number:
+        small = [Edition(min(records, 20_000), seed, each) for each in (2, 1)]
+        small[0].write_hourly(folder, small[1], FIRST_SEQUENCE + 85)
+
+
+def _measure(site, *command):
+    started, peak = time.monotonic(), 0
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = psutil.Popen(list(map(str, command)), env=site.environment, **silent)
+    while True:
+        with suppress(psutil.TimeoutExpired):
+            assert process.wait(_SAMPLE_SECONDS) == 0, command[:3]
+            return {"seconds": time.monotonic() - started, "peak MB": peak}
+        with suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in family) / 1e6)
+
+
+def _disk(site):
+    def size(*tables):
+        return sum(site.value("SELECT pg_total_relation_size(%s)", [f"musicbrainz.{t}"]) for t in tables)
+
+    return {
+        "MB": site.value("SELECT pg_database_size(current_database())") / 1e6,
+        "bytes a track": size("tracks") / site.count("tracks"),
+        "bytes a release without them": size("releases", "media", "release_labels", "release_events")
+        / site.count("releases"),
+    }
+
+
+def _time_queries(site):
+    recipe, queries = documented_queries()
+    site.command("load", write_examples(site.folder / "examples"))
+    site.sql(recipe)
+    medians = []
+    with site.connect() as connection:
+        for query in queries:
+            times = []
+            for _ in range(5):
+                started = time.monotonic()
+                connection.execute(query).fetchall()
+                times.append(time.monotonic() - started)
+            medians.append(statistics.median(times) * 1000)
+    return {"median ms": statistics.median(medians), "slowest ms": max(medians)}

@@ -1,0 +1,68 @@
+"""docs/queries.md, as it is printed."""
+
+from tests.support.queries import documented_queries, write_examples
+
+ANSWERS = [
+    [("1997-05", "OK Computer", "Album"), ("2000", "Kid A", "Album"), ("", "Lost", "Album")],
+    [(1, "1", "Airbag", "Radiohead", 31000), (1, "2", "Lucky", "Radiohead", 32000)],
+    [("OK Computer", "Radiohead", "1997", "GB")],
+    [("OK Computer", "Radiohead")],
+    [("CDNODATA 02", "OK Computer", "1997")],
+    [("Airbag", "Radiohead", "OK Computer", "1997"), ("Airbag", "Radiohead", "Mixtape", "2001")],
+    [("Duet", "Thom Yorke & Björk")],
+    [("producer", "Nigel Godrich"), ("writer", "Thom Yorke")],
+    [
+        ("release group", "OK Computer", "Radiohead"),
+        ("release", "OK Computer", "Radiohead"),
+        ("work", "Airbag", None),
+    ],
+    [("1998", "OK Computer"), ("2001", "Kid A")],
+    [
+        (
+            ["rock", "art rock"],
+            "https://www.discogs.com/artist/3840",
+            "https://www.wikidata.org/wiki/Q1",
+            "https://open.spotify.com/artist/x",
+        )
+    ],
+    [("Björk",)],
+    [("Thom Yorke", [], None, None)],
+]
+ID, OTHER, TEXT = "md5(n::text)::uuid", "md5((n / 3)::text)::uuid", "n::text"
+FILLING = {
+    "artists (mbid, name, aliases)": f"{ID}, {TEXT}, '[]'",
+    "labels (mbid, name)": f"{ID}, {TEXT}",
+    "works (mbid, name)": f"{ID}, {TEXT}",
+    "series (mbid, name)": f"{ID}, {TEXT}",
+    "release_groups (mbid, name, artist_mbids)": f"{ID}, {TEXT}, ARRAY[{OTHER}]",
+    "releases (mbid, name, barcode)": f"{ID}, {TEXT}, {TEXT}",
+    "recording_lines (mbid, name, artist_mbids, isrcs)": f"{ID}, {TEXT}, ARRAY[{OTHER}], ARRAY[{TEXT}]",
+    "tracks (release_mbid, recording_mbid, artist_mbids, recording_isrcs)": (
+        f"{OTHER}, {ID}, ARRAY[{OTHER}], ARRAY[{TEXT}]"
+    ),
+    "release_labels": f"{ID}, {OTHER}, {TEXT}",
+    "series_items (series_mbid, mbid)": f"{OTHER}, {ID}",
+    "external_links (mbid, entity_type, service_name, url)": f"{OTHER}, 'artist', 'x', {TEXT}",
+    "relationships (source_mbid, target_mbid, source_entity_type, target_entity_type, relationship_type)": (
+        f"{ID}, {OTHER}, 'artist', 'work', 'writer'"
+    ),
+}
+
+
+def test_each_gives_its_answer_by_an_index_in_a_large_database(site):
+    recipe, queries = documented_queries()
+    site.command("load", write_examples(site.folder / "examples"))
+    site.command("migrate")  # for the indexes of the types that the examples lack
+    for table, values in FILLING.items():
+        site.sql(f"INSERT INTO musicbrainz.{table} SELECT {values} FROM generate_series(1, 30000) AS n")
+    site.sql(recipe)
+    site.sql("VACUUM ANALYZE")
+    by_mbid = queries[5].replace(
+        "isrcs @> ARRAY['GBAYE9700001']", "mbid = '00000000-0000-0000-0000-00000000001f'"
+    )
+    cases = [*zip(queries, ANSWERS, strict=True), (by_mbid, ANSWERS[5])]
+    cases += [(queries[11].replace("Bjork", typed), [("JAY‐Z",)]) for typed in ("Jay-Z", "Shawn Cartr")]
+    for query, answer in cases:
+        assert site.sql(query) == answer
+        plan = "\n".join(line for (line,) in site.sql(f"EXPLAIN {query}"))
+        assert "Seq Scan" not in plan, query + plan
