@@ -60,7 +60,7 @@ def dumps(options):
 def _write(folder, records, seed, number):
     Edition(records, seed, number).write(folder, level=_XZ_LEVEL)
     if number:
-        small = [Edition(min(records, 20_000), seed, each) for each in (2, 1)]
+        small = [Edition(min(records, 10_000), seed, each) for each in (2, 1)]
         small[0].write_hourly(folder, small[1], FIRST_SEQUENCE + 85)
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.site import BIN
 
-COMMANDS = "run,load,sync,local,demo,publish,status,check,migrate,verify,prune,"
-    "dlq,dlq list,dlq show,dlq replay,dlq purge"
+COMMANDS = "run,load,sync,local,demo,publish,status,check,migrate,verify,prune"
+COMMANDS += ",dlq,dlq list,dlq show,dlq replay,dlq purge"
 
 
 @pytest.mark.parametrize("command", COMMANDS.split(","))
