@@ -22,6 +22,12 @@ class DumpVersion(Struct, frozen=True, omit_defaults=True):
     packed_at: Moment | None = None  # from an archive's TIMESTAMP, hours after the start
     is_hourly: bool = False
 
+    def __post_init__(self) -> None:
+        """A version can come from a message's header, and must fit wherever it is kept."""
+        years = [moment.year for moment in (self.started_at, self.packed_at) if moment]
+        if not (0 <= (self.sequence or 0) < 2**53 and all(1970 < year < 9999 for year in years)):
+            raise ValueError("not a dump's version")
+
     @classmethod
     def from_name(cls, name: str) -> "DumpVersion | None":
         if hourly := _HOURLY_FOLDER.fullmatch(name):

@@ -77,13 +77,13 @@ def _as_in_csv(escape: re.Match[bytes]) -> bytes:
     return msgspec.json.decode(b'"%s"' % escape[0], type=str).encode()
 
 
-def select_from_json(columns: dict[str, str]) -> str:
+def select_from_json(columns: dict[str, str], data: str | None = None) -> str:
     """A SELECT that reads its one parameter, a JSON array of arrays, as rows of these columns, in order.
 
-    `data` is given as JSON. Any other value is given as the text that COPY would take.
+    The column `data` is given as JSON, or else by that SQL. Any other value is given as its text.
     """
     values = ", ".join(
-        f"item -> {at} AS data" if name == "data" else f"(item ->> {at})::{sql_type} AS {name}"
+        f"{data or f'item -> {at}'} AS data" if name == "data" else f"(item ->> {at})::{sql_type} AS {name}"
         for at, (name, sql_type) in enumerate(columns.items())
     )
     return f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS item"

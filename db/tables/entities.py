@@ -72,28 +72,41 @@ def upsert(
     connection: Connection, data_type: DataType, records: Sequence[Record], *, rewrite: bool
 ) -> Written:
     """Lock the records' rows, and rewrite those that differ."""
+    written = Written([], [])
     if not records:
-        return Written([], [])
+        return written
     table = table_for(data_type, records[0])
     differs = "stored.data IS DISTINCT FROM excluded.data"
     if records[0].catalogue:
         differs += " OR stored.catalogue_digest IS DISTINCT FROM excluded.catalogue_digest"
     assignments = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name != "mbid")
-    rows = connection.execute(
-        f"""
-        INSERT INTO {table} AS stored ({", ".join(table.columns)}) {select_from_json(table.columns)}
-        ON CONFLICT (mbid) DO UPDATE SET {assignments},
-            updated_at = CASE WHEN {differs} THEN now() ELSE stored.updated_at END
-        WHERE {rewrite} OR stored.mapping IS DISTINCT FROM excluded.mapping OR {differs}
-            OR (stored.content_digest IS NULL AND excluded.content_digest IS NOT NULL)
-        RETURNING mbid, xmax = 0, updated_at = now()
-        """,
-        [msgspec.json.encode([_row(record, msgspec.Raw(record.body)) for record in records])],
-    ).fetchall()
-    return Written(
-        inserted=[mbid for mbid, is_new, _ in rows if is_new],
-        updated=[mbid for mbid, is_new, has_changed in rows if has_changed and not is_new],
-    )
+    for selection, parameters in _selections(table, records):
+        rows = connection.execute(
+            f"""
+            INSERT INTO {table} AS stored ({", ".join(table.columns)}) {selection}
+            ON CONFLICT (mbid) DO UPDATE SET {assignments},
+                updated_at = CASE WHEN {differs} THEN now() ELSE stored.updated_at END
+            WHERE {rewrite} OR stored.mapping IS DISTINCT FROM excluded.mapping OR {differs}
+                OR (stored.content_digest IS NULL AND excluded.content_digest IS NOT NULL)
+            RETURNING mbid, xmax = 0, updated_at = now()
+            """,
+            parameters,
+        )
+        for mbid, is_new, has_changed in rows:
+            if is_new or has_changed:
+                (written.inserted if is_new else written.updated).append(mbid)
+    return written
+
+
+def _selections(table: Table, records: Sequence[Record]) -> Iterator[tuple[str, list[bytes]]]:
+    """SELECTs of the records' rows, with their parameters. A large message goes alone, to save a copy."""
+    small = [_row(each, msgspec.Raw(each.body)) for each in records if len(each.body) < PAGE_BYTES]
+    if small:
+        yield select_from_json(table.columns), [msgspec.json.encode(small)]
+    for record in records:
+        if len(record.body) >= PAGE_BYTES:
+            selection = select_from_json(table.columns, data="%s::jsonb")
+            yield selection, [record.body, msgspec.json.encode([_row(record, None)])]
 
 
 def read_records(

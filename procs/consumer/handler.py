@@ -17,6 +17,8 @@ from procs.ingest.job import Job
 from procs.runtime.logs import log
 from procs.runtime.reporter import Reporter
 
+_MBIDS_A_LINE = 80
+
 
 class Handler:
     def __init__(
@@ -43,6 +45,9 @@ class Handler:
         await self._storage.persist(partial(self._write, job), on_outage)
         self._reporter.tally.add_write(time.monotonic() - started)
 
+        for first_mbid in range(0, len(job.with_skipped_items), _MBIDS_A_LINE):
+            mbids = job.with_skipped_items[first_mbid : first_mbid + _MBIDS_A_LINE]
+            log.info("⏭️ Stored records without their unusable relations or links", mbids=mbids)
         assert job.admission and job.admission.position
         refused = sum(delivery.refusal is not None for delivery in deliveries)
         if refused:

@@ -1,6 +1,8 @@
 """Deliveries that wait to be written, and the decision when they make a batch."""
 
 from collections import deque
+from collections.abc import Callable
+from itertools import dropwhile, takewhile
 
 from procs.consumer.deliveries import Delivery
 
@@ -64,13 +66,10 @@ class Inbox:
         self.bytes -= size
         return batch
 
-    def take_up_to(self, marker: Delivery) -> list[Delivery]:
-        taken: list[Delivery] = []
-        while not taken or taken[-1] is not marker:
-            taken += self.take()
-        return taken
-
-    def redelivered_markers(self) -> list[Delivery]:
-        if not (self._markers and self._waiting[0].route.is_redelivered):
-            return []
-        return [each for each in self._waiting if each.marker and each.route.is_redelivered]
+    def redelivered_after(self, is_wanted: Callable[[Delivery], bool]) -> set[str]:
+        """The MBIDs that have come back behind the first marker that `is_wanted`."""
+        if not self._markers:
+            return set()
+        redelivered = takewhile(lambda each: each.route.is_redelivered, self._waiting)
+        behind = dropwhile(lambda each: not (each.marker and is_wanted(each)), redelivered)
+        return {each.mbid for each in behind if each.mbid and not each.refusal}

@@ -120,23 +120,24 @@ class Shift:
         return ShiftEnd.STOPPED
 
     async def _take_batch(self, subscription: Subscription) -> None:
-        if marker := self._last_applied_marker(subscription):
-            subscription.acknowledge(subscription.take(up_to=marker))  # all before it were stored too
-            return
         batch = subscription.take()
         if batch[0].route.must_be_held:
             await self._returned.add(batch)
             subscription.acknowledge(batch)
             return
+        current = self._without_overtaken(batch, subscription.inbox)
         await self._returned.write_all()
-        stored = await self._handler.handle(batch)
+        stored = await self._handler.handle(current) if current else 0
         if subscription.acknowledge(batch):
             self._reporter.note_acknowledged(stored)
 
-    def _last_applied_marker(self, subscription: Subscription) -> Delivery | None:
+    def _without_overtaken(self, batch: list[Delivery], inbox: Inbox) -> list[Delivery]:
+        """All before an applied marker was stored, and so perhaps were the versions behind it."""
+        if not batch[0].route.is_redelivered:
+            return batch
         applied = {each.marker_digest for each in self._reporter.tally.imports or ()}
-        markers = subscription.inbox.redelivered_markers()
-        return next((each for each in reversed(markers) if digest(each.body) in applied), None)
+        overtaken = inbox.redelivered_after(lambda marker: digest(marker.body) in applied)
+        return [delivery for delivery in batch if delivery.mbid not in overtaken]
 
     def _reason_to_end(self, subscription: Subscription) -> ShiftEnd | None:
         quiet_for = time.monotonic() - subscription.last_delivery_at

@@ -37,8 +37,8 @@ class Subscription:
         no_more_coming = self.unacknowledged >= self._window or not self.is_receiving
         return self.inbox.seconds_until_due(time.monotonic(), no_more_coming=no_more_coming)
 
-    def take(self, up_to: Delivery | None = None) -> list[Delivery]:
-        batch = self.inbox.take_up_to(up_to) if up_to else self.inbox.take()
+    def take(self) -> list[Delivery]:
+        batch = self.inbox.take()
         if self.is_receiving:
             self._throttle.holding(self.inbox.bytes)
         return batch

@@ -4,8 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from msgspec.structs import replace
-
 from db.model.versions import SHORTEST_GAP, DumpVersion
 
 KNOWN_SCHEMA_NUMBER = 1
@@ -25,8 +23,10 @@ class DumpFacts:
             version = self.version or DumpVersion()
             if name == "TIMESTAMP":
                 self.version = _with_packing_time(version, datetime.fromisoformat(text))
-            elif name == "REPLICATION_SEQUENCE" and 0 <= int(text) < 2**53:
-                self.version = replace(version, sequence=int(text))
+            elif name == "REPLICATION_SEQUENCE":
+                self.version = DumpVersion(
+                    int(text), version.started_at, version.packed_at, version.is_hourly
+                )
             elif name == "JSON_DUMPS_SCHEMA_NUMBER":
                 self.schema_number = int(text)
 
@@ -47,4 +47,4 @@ def _with_packing_time(version: DumpVersion, packed_at: datetime) -> DumpVersion
     started_at = version.started_at
     if started_at and not timedelta(0) <= packed_at - started_at < SHORTEST_GAP:
         started_at = None  # the archive has been put in another dump's folder
-    return replace(version, started_at=started_at, packed_at=packed_at)
+    return DumpVersion(version.sequence, started_at, packed_at, version.is_hourly)

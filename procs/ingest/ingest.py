@@ -207,6 +207,8 @@ def _counts_for_refusing(refused: Sequence[Change]) -> Counts:
 
 def _finish(job: Job, committed: Sequence[Change], counts: Counts) -> None:
     job.add_counts(counts)
+    if counts.skipped:
+        job.with_skipped_items += [each.mbid for each in committed if each.record and each.record.skipped]
     for change in committed:
         if change.envelope.refusal and (earlier := fall_back(change)):
             job.unwritten[change.mbid] = earlier

@@ -31,6 +31,7 @@ class Job:
     meter: Meter
     admission: Admission | None = None
     unwritten: dict[str, Change] = field(default_factory=dict)  # by MBID
+    with_skipped_items: list[str] = field(default_factory=list)  # MBIDs with an unusable relation or link
     may_be_written: bool = False  # a connection was lost, perhaps just after a commit
 
     def add_counts(self, counts: Counts) -> None:

@@ -126,6 +126,7 @@ def test_odd_headers_cost_no_record(site, monkeypatch):
             [{"a": [1]}],
             -1,
             2**62,
+            '{"key": "k", "version": {"sequence": 1000000000000000000000000}}',
         ),
     ]
     service = site.start(DATA_TYPES="labels")

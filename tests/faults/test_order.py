@@ -49,6 +49,18 @@ def test_a_smaller_batch_size_does_not_rotate_what_was_returned(site):
     site.assert_exact()
 
 
+def test_a_marker_that_only_looks_like_an_applied_one_costs_no_record(site):
+    first, marker = site.start(DATA_TYPES="labels"), file_complete(3)
+    site.publish("labels", [*records(3), marker])
+    first.wait_until("labels", complete=True)
+    with site.locked("labels"):
+        site.publish("labels", [*records(3, name="newer"), marker])
+        first.wait_until("labels", backlog=4)
+        first.kill()
+    site.start(DATA_TYPES="labels")
+    site.assert_exact()
+
+
 @pytest.mark.parametrize("between", [[], [file_complete(3)]], ids=["nothing", "a marker"])
 def test_versions_whose_acknowledgements_were_lost_are_not_written_again(site, servers, proxy_to, between):
     proxy = proxy_to(servers.rabbitmq)

@@ -102,6 +102,12 @@ def test_bad_messages_go_to_the_dead_letter_queue_untouched_with_their_reasons(s
     assert site.messages_in(site.queue("labels")) == []
 
 
+def test_a_skipped_relation_can_be_traced_to_its_record(site):
+    service = site.start(DATA_TYPES="labels")
+    site.publish("labels", [record(1), record(2, relations=[relation(1, type="")])])
+    assert eventually(lambda: service.events("unusable relations"))[0]["mbids"] == [mbid(2)]
+
+
 def test_a_record_of_100_megabytes_is_stored(site):
     service = site.start(DATA_TYPES="artists")
     relations = [relation(number, "recording") for number in range(20_000)]

@@ -30,6 +30,8 @@ from procs.runtime.errors import Failure
 
 T = TypeVar("T")
 
+_MOST_EXAMPLES = 10
+
 
 @dataclass
 class Lane:
@@ -158,12 +160,14 @@ class Importer:
         dispatch = Dispatch(self._lane.workers, content, reader, self._destination)
         dispatch.limit = limit
         records_before = finished.records
+        with_skipped_items: list[str] = []
         self._emit(Progress(source, 0, 0))
         for result in dispatch.results(in_order=in_order):
             finished.records += result.records
             finished.counts += result.counts + Counts(dead_lettered=len(result.bad_lines))
             if self._parts.size and (done := bytes_before + content.position):
                 self._expected = options.limit or finished.records * self._parts.size // done or None
+            with_skipped_items = (with_skipped_items + result.with_skipped_items)[:_MOST_EXAMPLES]
             if result.bad_lines:
                 self._emit(BadLines(source, result.bad_lines))
             self._lane.watch.add(self._data_type, result, self._expected)
@@ -171,6 +175,9 @@ class Importer:
         self._emit(Progress(source, content.position, finished.records - records_before, is_done=True))
         self._was_out_of_order |= dispatch.has_overlapped
         finished.checksums_compared += source.sha256 is not None and dispatch.limit != 0
+        if with_skipped_items:
+            examples = ", ".join(with_skipped_items)
+            self._say(f"{source}: unusable relations or links were left out, such as those of {examples}")
         if problem := content.facts.unknown_format:
             self._why_partial = problem
             self._say(f"{source}: {problem}")

@@ -59,6 +59,7 @@ class Result:
     counts: Counts = field(default_factory=Counts)
     phase_seconds: dict[Phase, float] = field(default_factory=lambda: defaultdict(float))
     bad_lines: list[BadLine] = field(default_factory=list)
+    with_skipped_items: list[str] = field(default_factory=list)
     # Of a Piece: the ends of its text that belong to lines of other pieces, and what follows its text.
     head: bytes = b""
     tail: bytes = b""
@@ -115,7 +116,9 @@ class _Worker:
         # A file of messages can hold lines of a dump, and those alone have a catalogue.
         for envelopes in run.by_kind():
             batch = Batch(envelopes, destination.label, expected=destination.expected, rewrite=manner.rewrite)
-            persist(partial(ingest.write, Job(batch, result)), name, self._tell)
+            job = Job(batch, result)
+            persist(partial(ingest.write, job), name, self._tell)
+            result.with_skipped_items += job.with_skipped_items
 
 
 def _whole_lines_of(piece: Piece, result: Result) -> Iterator[Text]:

@@ -55,6 +55,17 @@ def test_a_first_import_that_repeats_its_records_writes_each_once(storage):
     assert (storage.write("labels", records(300)).unchanged, versions(storage.site)) == (300, before)
 
 
+def test_a_large_record_is_edited_beside_small_ones_and_is_unchanged_in_another_key_order(storage):
+    for name in ("first", "edited"):
+        counts = storage.write(
+            "labels", [record(1, name=name), large := record(2, name=name, text="x" * 2**22)]
+        )
+    assert (counts.updated, storage.site.differences()) == (2, [])
+    before = versions(storage.site)
+    assert storage.write("labels", [dict(reversed(large.items()))]).unchanged == 1
+    assert versions(storage.site) == before
+
+
 def test_a_link_that_has_ended_is_not_stored(storage):
     storage.write("labels", [record(1, external_links=[link("old"), link("new")])])
     counts = storage.write("labels", [record(1, external_links=[link("old", ended=True), link("new")])])
