@@ -28,7 +28,8 @@ class Manner:
 def store(
     connection: Connection, data_type: DataType, entry: Import | None, part: Sequence[Change], manner: Manner
 ) -> Counts:
-    """Write changes that have been decoded. The caller commits."""
+    """Write those of the changes that could be decoded. The caller commits."""
+    part = [change for change in part if change.record]  # the stored version of a refused one stays whole
     records = [change.record for change in part if change.record]
     known = {change.mbid for change in part if manner.is_cautious or change.stored.has_row}
     new = [record for record in records if record.mbid not in known]
@@ -63,7 +64,7 @@ def _replace_children(
     # Otherwise even a new entity can have child rows, if someone deleted its own row by hand.
     if manner.children_began_empty and not manner.is_cautious:
         changed = [each for each in changed if each.stored.has_same_catalogue is not None]
-    children.delete(connection, data_type, [each.mbid for each in changed if each.record])
+    children.delete(connection, data_type, [each.mbid for each in changed])
     children.insert(connection, data_type, records)
 
 

@@ -109,7 +109,8 @@ def test_any_message_is_stored_as_verify_expects_or_refused_with_a_reason(site):
         assert slot.read() == report
         for page in verify.verify_records(database, data_type, repair=False):
             wrong = [mbid for mbids in page.differences.values() for mbid in mbids]
-            assert not wrong, site.sql(f"SELECT data::text FROM {data_type.table} WHERE mbid = %s", wrong[:1])
+            stored = site.sql(f"SELECT data::text FROM {data_type.table} WHERE mbid = ANY (%s)", [wrong])
+            assert not wrong, f"{page.differences} of {stored}"
 
     for_a_while(check)
 

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -133,3 +134,12 @@ def test_attributes_that_jsonb_holds_equal_are_one_relationship(storage):
         assert storage.write("artists", [message]).dead_lettered == 0
         assert storage.site.count("relationships") == 1
     storage.site.command("verify")
+
+
+@pytest.mark.parametrize("name", [None, 7, "a\0b", "".join(map(mbid, range(3000)))], ids=range(4))
+def test_a_refused_update_leaves_the_stored_version_whole(storage, name):
+    stored = record(1, relations=[relation(2)], external_links=[link("https://example.org/1")])
+    storage.write("artists", [stored])
+    before = versions(storage.site)
+    assert storage.write("artists", [record(1, name=name)], wins=False).dead_lettered == 1
+    assert versions(storage.site) == before
