@@ -41,10 +41,9 @@ class Topology:
     def dead_letter_queue(self) -> str:
         return f"{self.queue}.dlq"
 
-    @property
-    def lock_queue(self) -> str:
+    def lock_queue(self, number: int) -> str:
         """Exclusive to the connection that consumes, and gone with it."""
-        return f"{self.queue}.lock"
+        return f"{self.queue}.lock{number or ''}"
 
     @property
     def objects(self) -> list[Declaration]:

@@ -2,8 +2,13 @@
 
 The broker decides between consumers: only one connection can have the type's lock queue, and the broker takes
 it away when it gives that connection up. The database then shuts out whoever was the writer before.
+
+In a cluster, a connection whose node is down keeps its lock and still counts as a consumer, although its
+messages are returned. Such a lock is abandoned, and the next one by number takes its place.
 """
 
+import asyncio
+import itertools
 import time
 
 from procs.broker.connection import Broker, Channel
@@ -18,6 +23,8 @@ _LONGEST_PAUSE = 1.0
 _QUIET_SECONDS = 0.5  # the broker needs a moment to notice that our own last connection has closed
 # The broker gives a queue's leader 0.25 s to answer, and then says that the queue has no consumer.
 _TRUSTED_ANSWER_SECONDS = 0.2
+_SILENT_LOCK_SECONDS = 1.5
+_LOCK_QUESTION_INTERVAL = 15  # the broker logs each one
 _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
 
@@ -28,16 +35,22 @@ async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, re
     storage.require_purpose = channel.require_open
     await storage.migrate()
     started, pause = time.monotonic(), 0.02
+    ask_locks_at = started + _QUIET_SECONDS
     while True:
         await storage.look()
+        abandoned = 0
+        if time.monotonic() > ask_locks_at:
+            abandoned = await _count_abandoned_locks(broker, channel, topology)
+            ask_locks_at = time.monotonic() + _LOCK_QUESTION_INTERVAL
         if storage.is_wanted_by_load:
             reason = _LOADING
-        elif not await _is_unconsumed(channel, topology):
+        elif not await _is_unconsumed(channel, topology, abandoned):
             reason = _CONSUMED
         else:
             await storage.get_ready()
             # That may have taken hours, and a consumer that knows no lock may have come meanwhile.
-            if await _take_lock(broker, topology) and await _is_unconsumed(channel, topology):
+            has_lock = await _take_lock(broker, topology.lock_queue(abandoned))
+            if has_lock and await _is_unconsumed(channel, topology, abandoned):
                 return channel
             reason = _CONSUMED
         if time.monotonic() - started > _QUIET_SECONDS:
@@ -47,17 +60,34 @@ async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, re
         pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-async def _is_unconsumed(channel: Channel, topology: Topology) -> bool:
+async def _count_abandoned_locks(broker: Broker, channel: Channel, topology: Topology) -> int:
+    """A question about a lock whose node is down gets no answer, while other questions do."""
+    for number in itertools.count():
+        asking = await broker.channel()  # either answer, absent or locked, closes it
+        question = asyncio.create_task(look_at(asking, topology.lock_queue(number)))
+        try:
+            await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
+            await look_at(channel, topology.queue)
+            await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
+        finally:
+            is_silent = question.cancel()
+            await asyncio.gather(question, return_exceptions=True)
+        if not is_silent:
+            break
+    return number
+
+
+async def _is_unconsumed(channel: Channel, topology: Topology, abandoned: int) -> bool:
     asked_at = time.monotonic()
     queue = await look_at(channel, topology.queue)
     is_trusted = queue.message_count > 0 or time.monotonic() - asked_at < _TRUSTED_ANSWER_SECONDS
-    return is_trusted and not queue.consumer_count
+    return is_trusted and queue.consumer_count <= abandoned
 
 
-async def _take_lock(broker: Broker, topology: Topology) -> bool:
+async def _take_lock(broker: Broker, lock: str) -> bool:
     channel = await broker.channel()  # a refusal closes it
     try:
-        await channel.call(channel.raw.queue_declare, topology.lock_queue, exclusive=True)
+        await channel.call(channel.raw.queue_declare, lock, exclusive=True)
     except BrokerRefused as refusal:
         if refusal.is_locked:
             return False

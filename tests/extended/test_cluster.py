@@ -50,7 +50,8 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
             service.wait_until(kind, complete=True, shortfall=0, restarts=0, backlog=0, seconds=90)
         # The classic dead-letter queues were on that node, and are away until it returns.
         site.publish("labels", [b"bad"])
-        eventually(lambda: service.events("Waiting for the dead-letter queue"))
+        eventually(lambda: site.count("ingest_held") == 1)
+        service.wait_until("labels", healthy=False)
         assert not site.differences()
         assert service.progress()["totals"]["dead_lettered"] == 0
         brokers.start(nodes[0])
