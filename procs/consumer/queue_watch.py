@@ -17,6 +17,7 @@ class QueueWatch:
         self._topology = topology
         self._report = reporter.report
         self.others = 0  # consumers beside this one, while it is subscribed
+        self.abandoned = 0  # consumers that the broker still counts, although their node is down
 
     async def watch_queue(self, broker: Broker) -> None:
         report = self._report
@@ -29,7 +30,9 @@ class QueueWatch:
                     # A slow queue leader answers with zeros.
                     if queue.consumer_count or queue.message_count or not report.subscribed:
                         report.queued, report.queued_at = queue.message_count, time.monotonic()
-                    self.others = max(queue.consumer_count - 1, 0) if was_subscribed else 0
+                    if was_subscribed and queue.consumer_count:
+                        self.abandoned = min(self.abandoned, queue.consumer_count - 1)
+                    self.others = max(queue.consumer_count - 1 - self.abandoned, 0) if was_subscribed else 0
                     await asyncio.sleep(_INTERVAL_SECONDS)
             await asyncio.sleep(_INTERVAL_SECONDS)
 

@@ -10,6 +10,7 @@ messages are returned. Such a lock is abandoned, and the next one by number take
 import asyncio
 import itertools
 import time
+from typing import NamedTuple
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused
@@ -29,8 +30,12 @@ _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
 
 
-async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, reporter: Reporter) -> Channel:
-    """Returns a channel on which it is safe to subscribe."""
+class Turn(NamedTuple):
+    channel: Channel  # on which it is safe to subscribe
+    abandoned: int  # how many locks are, each with its consumer
+
+
+async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, reporter: Reporter) -> Turn:
     channel = await broker.channel()
     storage.require_purpose = channel.require_open
     await storage.migrate()
@@ -51,7 +56,7 @@ async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, re
             # That may have taken hours, and a consumer that knows no lock may have come meanwhile.
             has_lock = await _take_lock(broker, topology.lock_queue(abandoned))
             if has_lock and await _is_unconsumed(channel, topology, abandoned):
-                return channel
+                return Turn(channel, abandoned)
             reason = _CONSUMED
         if time.monotonic() - started > _QUIET_SECONDS:
             reporter.enter(State.STANDBY, reason)

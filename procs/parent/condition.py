@@ -130,7 +130,7 @@ def notes_on(seen: Observation) -> list[Note]:
         commands = (
             f"`dlq list {name}` says why; mend the cause, and `dlq replay {name}` or `dlq purge {name}`"
         )
-        notes.append(Note(Tone.WARN, f"Dead letters: {count:,} refused messages are waiting. {commands}."))
+        notes.append(Note(Tone.WARN, f"Dead letters waiting: {count:,}. {commands}."))
     if imports and imports[0].state is ImportState.OUTDATED:
         notes.append(Note(Tone.WARN, _outdated_text(imports[0])))
     if short := next((each for each in (ended, full) if each and each.shortfall), None):

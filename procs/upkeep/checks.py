@@ -93,6 +93,6 @@ async def _check_broker(settings: Settings) -> list[Result]:
             if topology.dead_letter_queue not in missing:
                 letters = await look_at(await broker.channel(), topology.dead_letter_queue)
                 if count := letters.message_count:
-                    detail = f"{count:,} refused messages are waiting: `dlq list {name}` says why"
+                    detail = f"{count:,} waiting: `dlq list {name}` says why"
                     results.append(Result(f"dead letters of {name}", Outcome.WARNING, detail))
         return results

@@ -1,10 +1,12 @@
 """Faults that make the broker deliver messages again. None may let an older version win."""
 
+import asyncio
 import signal
 
 import pytest
 
-from tests.support.messages import file_complete, mbid, record, records
+from procs.broker.connection import connect
+from tests.support.messages import encode, file_complete, mbid, record, records
 from tests.support.waiting import eventually, throughout
 
 HISTORY = "CREATE TABLE history (id serial, name text)"
@@ -75,3 +77,25 @@ def test_versions_whose_acknowledgements_were_lost_are_not_written_again(site, s
     eventually(lambda: service.of("labels")["unchanged"] >= 3)
     site.assert_exact()
     assert site.sql("SELECT name FROM history ORDER BY id") == [("older",)] * 3 + [("newer",)] * 3
+
+
+def test_closing_just_after_an_acknowledgement_keeps_the_order_of_the_queue(site):
+    site.declare()
+    site.publish("artists", messages := records(1000))
+    queue = site.queue("artists")
+
+    async def acknowledge_the_first_third_of_a_window():
+        received = asyncio.Queue()
+        async with connect(site.settings, "test") as broker:
+            channel = await broker.channel()
+            await channel.subscribe(
+                queue, 150, lambda _tag, _again, _headers, body: received.put_nowait(body)
+            )
+            window = [await asyncio.wait_for(received.get(), 30) for _ in range(150)]
+            channel.acknowledge(50, multiple=True)
+        return window
+
+    for first in range(0, 250, 50):
+        expected = list(map(encode, messages[first : first + 150]))
+        assert asyncio.run(acknowledge_the_first_third_of_a_window()) == expected
+        eventually(lambda left=950 - first: site.look_at(queue).message_count == left)

@@ -62,7 +62,7 @@ def test_the_page_tells_the_truth_and_the_next_step(private_site, servers):
         service.stop()
         service = site.start(CONSUMER_CANCEL_DELAY=0.5, TOPOLOGY_REFRESH_INTERVAL=0.5)
         eventually(lambda: "older than this run" in page.text("#refusals"))
-        assert "Dead letters: 3 refused messages are waiting. dlq list labels" in page.text("#remarks")
+        assert "Dead letters waiting: 3. dlq list labels" in page.text("#remarks")
         assert "Shortfall: 213 of the 218" in page.text("#remarks")
         assert ("2 %, the rest lost" in page.text("#types"), "100 %" in page.text("#types")) == (True, False)
 

@@ -33,6 +33,13 @@ class ShortcutConnection(AsyncioConnection):
         if not self.is_closed and self._transport:
             self._transport.abort()
 
+    def _close_channels(self, reply_code: int, reply_text: str) -> None:
+        # Without pika's basic.cancel: after one, the broker returns what was on its way to us at once, and so
+        # ahead of the earlier messages that we hold.
+        for channel in self._channels.values():
+            channel._consumers.clear()
+        super()._close_channels(reply_code, reply_text)
+
     def _on_data_available(self, data_in: bytes) -> None:
         if not self.receivers:
             return super()._on_data_available(data_in)
