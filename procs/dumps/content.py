@@ -39,6 +39,7 @@ class Piece:
     start: int
     end: int
     position: int  # how far into the file it reaches
+    is_first: bool  # and so begins with a whole line
 
     def unpack(self) -> tuple[bytes, bytes]:
         """The text, and whatever of the archive follows it."""
@@ -100,9 +101,9 @@ class Content:
     def pieces(self) -> Iterator[Piece]:
         left = sys.maxsize if self.text_size is None else self.text_size
         start = self._cursor.offset
-        for chunk in chain([self._cursor.chunk], self._cursor.unread):
+        for number, chunk in enumerate(chain([self._cursor.chunk], self._cursor.unread)):
             end = min(chunk.size, start + left)
-            yield Piece(chunk, start, end, self._tap.position)
+            yield Piece(chunk, start, end, self._tap.position, is_first=number == 0)
             left -= end - start
             start = 0
             if not left:

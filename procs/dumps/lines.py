@@ -77,6 +77,11 @@ def split(text: bytes) -> list[bytes]:
     return io.BytesIO(text).readlines()  # several times as fast
 
 
+def count_lines(text: Text) -> int:
+    """Of a text that ends with a line's end."""
+    return 1 if isinstance(text, LostLine) else text.count(b"\n") or text.count(b"\r")
+
+
 def texts_in_order(content: Content, longest: int = LONGEST_LINE) -> Iterator[Text]:
     """All of the source, checked to its end. Blocks are unpacked a little ahead, on other cores."""
     joiner, after_text = Joiner(longest), b""

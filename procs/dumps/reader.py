@@ -13,7 +13,7 @@ from db.model.envelopes import Envelope
 from db.model.errors import BadMessage
 from db.model.messages import HEAD, decode, probable_mbid, record_decoder
 from procs.dumps.errors import Unreadable
-from procs.dumps.lines import LostLine, Text, split
+from procs.dumps.lines import LostLine, Text, count_lines, split
 from procs.dumps.sources import Source
 from procs.dumps.translate import translator
 
@@ -101,9 +101,8 @@ class Reader:
     @classmethod
     def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> "Reader":
         data_type = source.data_type
-        is_plural = data_type.name in source.location.name.lower().replace(
-            "_", "-"
-        )  # as files of messages are
+        file_name = source.location.name.lower().replace("_", "-")
+        is_plural = data_type.name in file_name  # as the names of files of messages are
         likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
         return cls(data_type, likely, with_catalogue, validates)
 
@@ -125,7 +124,7 @@ class Reader:
             self.lines += 1
             yield self._refuse(BadMessage(text.reason), None)
         elif text.isspace():
-            self.lines += text.count(b"\n") or text.count(b"\r")
+            self.lines += count_lines(text)
         else:
             for line in split(text):
                 self.lines += 1

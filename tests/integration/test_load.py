@@ -146,12 +146,12 @@ def test_only_the_first_bad_lines_are_printed_and_blank_ones_are_passed_over(sit
     assert len(report.splitlines()) < 120
 
 
-def test_the_last_line_of_an_mbid_wins_even_in_an_archive_that_is_read_side_by_side(site):
+@pytest.mark.parametrize("block_size", [None, 2000])
+def test_the_last_line_of_an_mbid_wins_in_an_archive_of_one_block_or_of_many(site, block_size):
     versions = [record(number, name=f"version {version}") for version in range(6) for number in range(1, 40)]
-    (site.folder / "label.tar.xz").write_bytes(
-        archive("label", lines_of("labels", versions), block_size=2000)
-    )
-    assert "read again, in order" in site.command("load", "label.tar.xz").stderr
+    packed = archive("label", lines_of("labels", versions), block_size=block_size)
+    (site.folder / "label.tar.xz").write_bytes(packed)
+    site.command("load", "label.tar.xz")
     assert set(site.names("labels")) == {"version 5"}
 
 

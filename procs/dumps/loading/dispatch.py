@@ -7,17 +7,20 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from procs.dumps.content import Content, Piece
-from procs.dumps.lines import Joiner, Text, texts_in_order
-from procs.dumps.loading.worker import Destination, Result, Task
+from procs.dumps.lines import Joiner, count_lines, texts_in_order
+from procs.dumps.loading.tasks import Destination, Material, Result, Seam, Task
 from procs.dumps.loading.workers import Workers
 from procs.dumps.reader import Format, Reader
+
+# Seams are gathered up to this size, because a task costs two transactions however small it is.
+_SEAM_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class _Running:
     future: Future[Result]
     position: int  # in the file
-    lines_before: int | None = None  # None if it follows on from the task before it
+    is_of_seams: bool
 
 
 class Dispatch:
@@ -27,6 +30,7 @@ class Dispatch:
         content: Content,
         reader: Reader,
         destination: Callable[[], Destination | None],
+        limit: int | None,
     ) -> None:
         self._workers = workers
         self._content = content
@@ -34,18 +38,20 @@ class Dispatch:
         self._destination = destination
         self._running: deque[_Running] = deque()
         self._joiner = Joiner()
+        self._seams: list[Seam] = []
         self._lines = 0
         self._after_text = b""
-        self.has_overlapped = False  # two tasks have run at once
-        self.limit: int | None = None  # good records still wanted
+        self.was_out_of_order = False  # a line may have been written before an earlier one
+        self.limit = limit  # good records still wanted
 
     def results(self, *, in_order: bool) -> Iterator[Result]:
         """Bad lines are numbered from the start of the source. Out of order, all cores work on it."""
         try:
             with closing(self._joiner):
-                yield from (
-                    self._pieces() if self._content.is_archive and not in_order else self._texts(in_order)
-                )
+                if self._content.is_archive and not in_order:
+                    yield from self._hand_out_pieces()
+                else:
+                    yield from self._hand_out_texts(in_order=in_order)
         finally:
             for running in self._running:
                 running.future.cancel()
@@ -53,7 +59,7 @@ class Dispatch:
         if self.limit != 0:
             self._reader.require_records()
 
-    def _texts(self, in_order: bool) -> Iterator[Result]:
+    def _hand_out_texts(self, *, in_order: bool) -> Iterator[Result]:
         for text in texts_in_order(self._content):
             if text:
                 self._submit(text, self._content.position)
@@ -66,47 +72,57 @@ class Dispatch:
                 return
         yield from self._collect(leave=0)
 
-    def _pieces(self) -> Iterator[Result]:
-        for number, piece in enumerate(self._content.pieces()):
-            self._submit(piece, piece.position, is_first=number == 0)
-            yield from self._collect(leave=self._workers.count)
+    def _hand_out_pieces(self) -> Iterator[Result]:
+        for piece in self._content.pieces():
+            self._submit(piece, piece.position)
+            # Results are taken in order, so spare pieces keep a slow one from holding up the other workers.
+            yield from self._collect(leave=2 * self._workers.count)
         yield from self._collect(leave=0)
         self._content.finish(self._after_text)  # first, or the last line of a damaged file would be read
-        for text in self._joiner.end():
-            self._submit(text, self._content.position, lines_before=self._lines)
+        self._seams += [Seam(self._lines, text) for text in self._joiner.end()]
+        self._submit_seams()
         yield from self._collect(leave=0)
 
-    def _submit(
-        self, material: Text | Piece, position: int, lines_before: int | None = None, *, is_first: bool = True
-    ) -> None:
+    def _submit(self, material: Material, position: int) -> None:
         reader = replace(self._reader, lines=0, first_bad_lines=list(self._reader.first_bad_lines))
-        if not is_first:  # an archive's first piece shows whether it is what it should be
+        # An archive's first piece alone shows whether it is what it should be.
+        if isinstance(material, Piece) and not material.is_first:
             reader = replace(reader, format=Format.DUMP, has_good_line=True)
-        task = Task(reader, material, self._destination(), self.limit)
-        self.has_overlapped |= bool(self._running)
-        self._running.append(_Running(self._workers.submit(task), position, lines_before))
+        self.was_out_of_order |= bool(self._running)
+        future = self._workers.submit(Task(reader, material, self._destination(), self.limit))
+        self._running.append(_Running(future, position, is_of_seams=isinstance(material, list)))
+
+    def _submit_seams(self) -> None:
+        seams, self._seams = self._seams, []
+        if seams:
+            self._submit(seams, self._content.position)
 
     def _collect(self, leave: int) -> Iterator[Result]:
         while len(self._running) > leave:
             running = self._running.popleft()
             result = running.future.result()
             self._content.position = max(self._content.position, running.position)
-            self._join(result.head)
-            lines_before = self._lines if running.lines_before is None else running.lines_before
-            result.bad_lines = [replace(bad, number=lines_before + bad.number) for bad in result.bad_lines]
-            if running.lines_before is None:
-                self._lines += result.reader.lines
-                self._after_text = result.after_text
-            self._join(result.tail)
             if result.records and not self._reader.has_good_line:
                 self._reader = result.reader
             self._reader.format = self._reader.format or result.reader.format
+            if not running.is_of_seams:
+                self._follow_on(result)
             if self.limit is not None:
-                self.limit -= result.records - len(result.bad_lines)
+                self.limit -= result.good_records
             yield result
 
+    def _follow_on(self, result: Result) -> None:
+        """Put a task's lines after those of the task before it."""
+        self._join(result.head)
+        result.bad_lines = [replace(bad, number=self._lines + bad.number) for bad in result.bad_lines]
+        self._lines += result.reader.lines
+        self._join(result.tail)
+        self._after_text = result.after_text
+
     def _join(self, edge: bytes) -> None:
-        """A line that lies across two pieces is a task of its own."""
         for text in self._joiner.add(edge):
-            self._submit(text, self._content.position, self._lines)
-            self._lines += 1
+            self._seams.append(Seam(self._lines, text))
+            self._lines += count_lines(text)
+            self.was_out_of_order = True
+        if sum(len(seam.text) for seam in self._seams if isinstance(seam.text, bytes)) >= _SEAM_BYTES:
+            self._submit_seams()

@@ -20,9 +20,9 @@ from procs.dumps.loading import planning
 from procs.dumps.loading.dispatch import Dispatch
 from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.persistence import persist
+from procs.dumps.loading.tasks import Destination
 from procs.dumps.loading.turn import Turn
 from procs.dumps.loading.watch import Watch
-from procs.dumps.loading.worker import Destination
 from procs.dumps.loading.workers import Workers
 from procs.dumps.reader import Reader
 from procs.dumps.sources import Parts
@@ -157,8 +157,7 @@ class Importer:
         source, finished = content.source, self._finished
         options = self._options
         reader = Reader.for_source(source, with_catalogue=options.with_catalogue, validates=options.dry_run)
-        dispatch = Dispatch(self._lane.workers, content, reader, self._destination)
-        dispatch.limit = limit
+        dispatch = Dispatch(self._lane.workers, content, reader, self._destination, limit)
         records_before = finished.records
         with_skipped_items: list[str] = []
         self._emit(Progress(source, 0, 0))
@@ -173,7 +172,7 @@ class Importer:
             self._lane.watch.add(self._data_type, result, self._expected)
             self._emit(Progress(source, content.position, finished.records - records_before))
         self._emit(Progress(source, content.position, finished.records - records_before, is_done=True))
-        self._was_out_of_order |= dispatch.has_overlapped
+        self._was_out_of_order |= dispatch.was_out_of_order
         finished.checksums_compared += source.sha256 is not None and dispatch.limit != 0
         if with_skipped_items:
             examples = ", ".join(with_skipped_items)

@@ -10,7 +10,7 @@ from db.imports import ledger
 from db.model.data_types import DataType
 from procs.dumps.events import Event, Notice
 from procs.dumps.loading.persistence import Outage
-from procs.dumps.loading.worker import Result
+from procs.dumps.loading.tasks import Result
 from procs.runtime.board import Dependency, Slot, State
 from procs.runtime.reporter import Reporter
 

@@ -2,74 +2,25 @@
 
 import gc
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
 
-from db.connection import Database
-from db.lease import Lease
-from db.model.envelopes import Batch, Counts, Label
-from db.writer import Manner
+from db.model.envelopes import Batch
 from procs.dumps.content import Piece
 from procs.dumps.lines import Text
 from procs.dumps.loading.persistence import Outage, persist
-from procs.dumps.reader import BadLine, Reader, Run
+from procs.dumps.loading.tasks import Chore, Destination, Result, Task
+from procs.dumps.reader import Run
 from procs.ingest.ingest import Ingest
 from procs.ingest.job import Job
 from procs.ingest.pool import Pool
-from procs.runtime.board import Phase
 from procs.runtime.database import new_database
 from procs.runtime.forking import become_worker
 from procs.runtime.settings import Settings
 
 _SLICE_BYTES = 2**19  # small enough to be decoded while it is still in the processor's cache
-
-
-@dataclass(frozen=True)
-class Destination:
-    lease: Lease
-    label: Label
-    manner: Manner
-    expected: int | None = None
-
-
-@dataclass(frozen=True)
-class Task:
-    reader: Reader  # which numbers the lines from 1
-    material: Text | Piece
-    destination: Destination | None  # None in a dry run
-    limit: int | None = None
-
-
-@dataclass(frozen=True)
-class Chore:
-    type_name: str
-    job: Callable[[Database], None]
-
-
-@dataclass
-class Result:
-    """Also the `Meter` of the task's jobs."""
-
-    reader: Reader
-    records: int = 0  # bad lines included
-    counts: Counts = field(default_factory=Counts)
-    phase_seconds: dict[Phase, float] = field(default_factory=lambda: defaultdict(float))
-    bad_lines: list[BadLine] = field(default_factory=list)
-    with_skipped_items: list[str] = field(default_factory=list)
-    # Of a Piece: the ends of its text that belong to lines of other pieces, and what follows its text.
-    head: bytes = b""
-    tail: bytes = b""
-    after_text: bytes = b""
-
-    def add_committed(self, counts: Counts) -> None:
-        self.counts += counts
-
-    def add_time(self, phase: Phase, seconds: float) -> None:
-        self.phase_seconds[phase] += seconds
 
 
 class _Worker:
@@ -90,14 +41,9 @@ class _Worker:
 
     def _do_task(self, task: Task) -> Result:
         result = Result(task.reader)
-        texts = (
-            _whole_lines_of(task.material, result) if isinstance(task.material, Piece) else [task.material]
-        )
-        runs = list(task.reader.read_all(texts))  # all of it first, as a block's checksum is at its end
+        runs = list(task.reader.read_all(_texts_of(task, result)))  # all, as a block's checksum is at its end
         for run in runs:
-            is_last = task.limit is not None and run.cut_to(
-                task.limit - (result.records - len(result.bad_lines))
-            )
+            is_last = task.limit is not None and run.cut_to(task.limit - result.good_records)
             if task.destination:
                 self._write(run, task.destination, result)
             result.records += len(run.envelopes)
@@ -121,9 +67,21 @@ class _Worker:
             result.with_skipped_items += job.with_skipped_items
 
 
+def _texts_of(task: Task, result: Result) -> Iterator[Text]:
+    match task.material:
+        case Piece() as piece:
+            yield from _whole_lines_of(piece, result)
+        case list() as seams:
+            for seam in seams:
+                task.reader.lines = seam.lines_before
+                yield seam.text
+        case text:
+            yield text
+
+
 def _whole_lines_of(piece: Piece, result: Result) -> Iterator[Text]:
     """Sets the result's `head`, `tail` and `after_text`."""
-    offset, has_head = 0, False
+    offset, is_past_head = 0, piece.is_first
     unfinished: list[bytes] = []
     for content in piece.chunk.slices(_SLICE_BYTES):
         start, end = max(piece.start - offset, 0), max(piece.end - offset, 0)
@@ -134,10 +92,10 @@ def _whole_lines_of(piece: Piece, result: Result) -> Iterator[Text]:
             unfinished.append(content[start:end])
             continue
         line = b"".join([*unfinished, content[start:first_end]])
-        if has_head:
+        if is_past_head:
             yield line
         else:
-            result.head, has_head = line, True
+            result.head, is_past_head = line, True
         last_end = content.rfind(b"\n", start, end) + 1
         yield content[first_end:last_end]
         unfinished = [content[last_end:end]]

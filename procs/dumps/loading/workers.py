@@ -14,7 +14,7 @@ from typing import Any
 from db.connection import Database
 from procs.dumps.loading import worker
 from procs.dumps.loading.persistence import Outage
-from procs.dumps.loading.worker import Chore, Result, Task
+from procs.dumps.loading.tasks import Chore, Result, Task
 from procs.runtime.errors import Failure
 from procs.runtime.forking import CONTEXT
 from procs.runtime.settings import Settings
