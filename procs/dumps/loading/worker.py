@@ -20,7 +20,7 @@ from procs.runtime.database import new_database
 from procs.runtime.forking import become_worker
 from procs.runtime.settings import Settings
 
-_SLICE_BYTES = 2**19  # small enough to be decoded while it is still in the processor's cache
+_SLICE_BYTES = 2**23  # a whole block would take more memory, and smaller slices more time
 
 
 class _Worker:
