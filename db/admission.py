@@ -19,7 +19,6 @@ from db.tables import entities
 from db.tables.entities import Stored
 
 _UNTRUSTED = Stored(has_row=True, has_same_catalogue=False)
-_ABSENT = Stored(has_row=False)
 _WORTH_ASSUMING = 200  # for fewer records, a lookup costs next to nothing
 
 
@@ -69,10 +68,12 @@ def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assu
             if envelope.mbid in outdated:
                 envelope.refusal = None  # a dead letter of it would only be dropped
         envelopes = [each for each in envelopes if each.mbid not in outdated]
-    assumed = _UNTRUSTED if batch.rewrite else None
     is_first_import = admission.entry and admission.entry.is_first and batch.arrival is Arrival.FRESH
-    if not assumed and may_assume_new and is_first_import and len(envelopes) >= _WORTH_ASSUMING:
-        assumed = _ABSENT
+    assumed = None
+    if batch.rewrite:
+        assumed = _UNTRUSTED
+    elif may_assume_new and is_first_import and len(envelopes) >= _WORTH_ASSUMING:
+        assumed = entities.ABSENT
     admission.changes = _find_changes(connection, data_type, envelopes, assumed)
 
     counts = admission.counts

@@ -41,9 +41,9 @@ def store(
     unwritten = () if manner.is_cautious else manner.unwritten_entities
     relationships.synchronize(connection, data_type, records, known, unwritten)
 
-    _replace_children(connection, data_type, part, manner)
-
     inserted = [record.mbid for record in new] + written.inserted
+    _replace_children(connection, data_type, part, entities.Written(inserted, written.updated), manner)
+
     import_id = entry.id if entry else None
     if not (entry and entry.is_first):
         changes.note(connection, data_type, import_id, ChangeKind.ADDED, inserted)
@@ -57,15 +57,30 @@ def store(
 
 
 def _replace_children(
-    connection: Connection, data_type: DataType, part: Sequence[Change], manner: Manner
+    connection: Connection,
+    data_type: DataType,
+    part: Sequence[Change],
+    written: entities.Written,
+    manner: Manner,
 ) -> None:
-    changed = [each for each in part if each.envelope.catalogue and not each.stored.has_same_catalogue]
-    records = [each.record for each in changed if each.record]
-    # Otherwise even a new entity can have child rows, if someone deleted its own row by hand.
-    if manner.children_began_empty and not manner.is_cautious:
-        changed = [each for each in changed if each.stored.has_same_catalogue is not None]
-    children.delete(connection, data_type, [each.mbid for each in changed])
-    children.insert(connection, data_type, records)
+    if not data_type.child_tables:
+        return
+    inserted = set(written.inserted)
+    # An entity that was not written has its rows already, as after a commit whose answer was lost.
+    was_written = inserted.union(written.updated)
+    changed = [
+        each
+        for each in part
+        if each.envelope.catalogue
+        and not each.stored.has_same_catalogue
+        and (manner.rewrite or each.mbid in was_written)
+    ]
+    # Even a new entity can have child rows, if someone deleted its own row by hand.
+    may_have_rows = changed
+    if manner.children_began_empty:  # then each DELETE would read a whole table
+        may_have_rows = [each for each in changed if each.mbid not in inserted and not each.stored.lacks_line]
+    children.delete(connection, data_type, [each.mbid for each in may_have_rows])
+    children.insert(connection, data_type, [each.record for each in changed if each.record])
 
 
 def tables_written(data_type: DataType, change: Change) -> list[Table]:

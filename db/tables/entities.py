@@ -25,6 +25,14 @@ class Stored(NamedTuple):
     content_digest: int | None = None  # None if the row's hashes cannot be trusted
     has_same_catalogue: bool | None = None  # None if it has had no line yet
 
+    @property
+    def lacks_line(self) -> bool:
+        """Whether it has only ever come as a message."""
+        return self.has_row and self.has_same_catalogue is None
+
+
+ABSENT = Stored(has_row=False)
+
 
 class Written(NamedTuple):
     inserted: list[str]
@@ -54,8 +62,10 @@ def look_up(connection: Connection, data_type: DataType, envelopes: Sequence[Env
             array(catalogue_digests),
         ],
     )
-    absent = Stored(False)
-    return {row[0]: Stored(*row[1:]) if row[1] else absent for row in rows.fetchall()}
+    return {
+        mbid: Stored(has_row, content_digest, has_same_catalogue) if has_row else ABSENT
+        for mbid, has_row, content_digest, has_same_catalogue in rows.fetchall()
+    }
 
 
 def table_for(data_type: DataType, record: Record) -> Table:
