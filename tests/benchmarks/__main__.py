@@ -8,11 +8,13 @@ from procs.local.install import installed_servers
 from procs.local.servers import Servers
 from tests.benchmarks.commands import commands_round
 from tests.benchmarks.extremes import extremes_round
+from tests.benchmarks.full_size import full_size_round
 from tests.benchmarks.imports import import_round
 from tests.benchmarks.loads import loads_round
 from tests.benchmarks.messages import SHAPES
 from tests.benchmarks.migrations import migrations_round
 from tests.benchmarks.publishing import publishing_round
+from tests.benchmarks.starts import starts_round
 
 SUITES = {
     "imports": import_round,
@@ -21,6 +23,8 @@ SUITES = {
     "publishing": publishing_round,
     "commands": commands_round,
     "migrations": migrations_round,
+    "starts": starts_round,
+    "full-size": full_size_round,
 }
 
 
@@ -29,12 +33,14 @@ def parse_options():
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["imports", "loads", "extremes"])
     parser.add_argument("--records", type=int, default=200_000)
     parser.add_argument("--dump-records", type=int, default=60_000, help="for the suite `loads`")
+    parser.add_argument("--copies", type=int, default=68, help="of --records, for the suite `full-size`")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shape", choices=SHAPES, default="mixed")
     parser.add_argument("--live", action="store_true", help="publish during each import, not before it")
     parser.add_argument("--original", action="store_true", help="the original's tables and batch settings")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a service setting")
+    parser.add_argument("--postgres", action="append", default=[], metavar="NAME=VALUE", help="its setting")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the generated loads for the next run")
     parser.add_argument("--json", type=Path, help="also write each round's figures to this file")
     return parser.parse_args()
@@ -51,7 +57,9 @@ def main():
     options, results = parse_options(), {}
     with TemporaryDirectory(prefix="bench-") as name:
         options.keep = options.keep or Path(name)
-        with Servers(installed_servers(print), Path(name, "servers")) as servers:
+        servers = Servers(installed_servers(print), Path(name, "servers"))
+        servers.postgres.configuration |= dict(each.split("=") for each in options.postgres)
+        with servers:
             for suite in options.suites:
                 print(f"{suite}: median of {options.rounds}", flush=True)
                 results[suite] = [SUITES[suite](servers, options) for _ in range(options.rounds)]

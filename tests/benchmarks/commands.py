@@ -1,14 +1,10 @@
 """A round of the operator's commands, on a full database and 100,000 dead letters."""
 
-import subprocess
-import time
-
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
 from tests.benchmarks.messages import queue_loads
-from tests.benchmarks.meter import high_water_mark, run_import
+from tests.benchmarks.meter import run_command, run_import, settle
 from tests.support.messages import encode, file_complete, record
-from tests.support.site import BIN
 
 _DEAD_LETTERS = 100_000
 
@@ -18,17 +14,10 @@ def commands_round(servers, options):
     with new_site(servers, options) as site:
 
         def measure(line):
-            started = time.monotonic()
-            command = [BIN / "brainztableinator", *line.split()]
-            process = subprocess.Popen(command, env=site.environment, stdout=subprocess.DEVNULL)
-            peak = 0
-            while process.poll() is None:
-                peak = max(peak, high_water_mark(process.pid))
-                time.sleep(0.01)
-            assert process.returncode == 0, line
-            figures[line] = {"seconds": time.monotonic() - started, "MB": peak}
+            figures[line] = run_command(site, *line.split())
 
         fill(site, load)
+        settle(site, servers)
         figures["first import"] = {"seconds": run_import(site, servers, load)["seconds"]}
         service = site.start()
         for line in ("--help", "status", "check", "migrate", "verify", "verify --repair"):

@@ -11,7 +11,7 @@ import psutil
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
 from tests.benchmarks.messages import save
-from tests.benchmarks.meter import cpu_seconds, high_water_mark, memory, run_import
+from tests.benchmarks.meter import cpu_seconds, high_water_mark, memory, run_import, settle
 from tests.support.messages import encode, record, records, relation
 from tests.support.waiting import eventually
 
@@ -44,6 +44,7 @@ def extremes_round(servers, options):
     for case, dump in heavy.items():
         with new_site(servers, options) as site, TemporaryDirectory() as folder:
             fill(site, load := save(Path(folder, "load"), dump))
+            settle(site, servers)
             measured = run_import(site, servers, load)
             figures[case] = {name: measured[name] for name in ("seconds", "peak MB")}
     with new_site(servers, options) as site:

@@ -29,9 +29,11 @@ def import_round(servers, options):
     def measure(case, site, load):
         if options.live:
             site.declare()
+            settle(site, servers)
             figures[case] = run_import(site, servers, load, lambda: fill(site, load), **settings)
         else:
             fill(site, load)
+            settle(site, servers)
             figures[case] = run_import(site, servers, load, **settings)
 
     with new_site(servers, options) as site:

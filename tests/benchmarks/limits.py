@@ -41,9 +41,9 @@ def fill(site, load):
             for body in load.bodies(kind):
                 channel.basic_publish(site.exchange(kind), "", body, properties)
             channel.confirm_delivery()
-            channel.basic_publish(
-                site.exchange(kind), "", encode(file_complete(load.counts[kind])), properties
-            )
+            if load.announced:
+                marker = encode(file_complete(load.announced[kind]))
+                channel.basic_publish(site.exchange(kind), "", marker, properties)
         return started, time.monotonic()
 
     site.declare()

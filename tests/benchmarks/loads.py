@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ from psycopg.conninfo import make_conninfo
 
 from procs.runtime.database import connection_parameters
 from tests.benchmarks.meter import settle
-from tests.support.dump_workload import FIRST_SEQUENCE, Edition
+from tests.support.dump_workload import FIRST_SEQUENCE, MOSTLY_ARTISTS, SHARE, Edition
 from tests.support.queries import documented_queries, write_examples
 from tests.support.site import BIN, Site
 
@@ -49,18 +50,20 @@ def loads_round(servers, options):
 
 
 def dumps(options):
-    folder = options.keep / f"dumps-{options.dump_records}-{options.seed}"
+    folder = options.keep / f"dumps-{options.shape}-{options.dump_records}-{options.seed}"
     if not (folder / "done").exists():
         with ProcessPoolExecutor(2) as apart:
-            list(apart.map(_write, [folder] * 2, [options.dump_records] * 2, [options.seed] * 2, range(2)))
+            list(apart.map(partial(_write, folder, options), range(2)))
         (folder / "done").touch()
     return [*sorted(folder.glob("2*")), next(folder.glob("json-dump-*"))]
 
 
-def _write(folder, records, seed, number):
-    Edition(records, seed, number).write(folder, level=_XZ_LEVEL)
+def _write(folder, options, number):
+    records, seed = options.dump_records, options.seed
+    shares = MOSTLY_ARTISTS if options.shape == "artists" else SHARE
+    Edition(records, seed, number, shares).write(folder, level=_XZ_LEVEL)
     if number:
-        small = [Edition(min(records, 10_000), seed, each) for each in (2, 1)]
+        small = [Edition(min(records, 10_000), seed, each, shares) for each in (2, 1)]
         small[0].write_hourly(folder, small[1], FIRST_SEQUENCE + 85)
 
 

@@ -33,6 +33,10 @@ class Load:
     def total(self):
         return sum(self.counts.values())
 
+    @property
+    def announced(self):
+        return self.counts
+
     def bodies(self, kind):
         with (self.folder / f"{kind}.jsonl").open("rb") as lines:
             yield from (line[:-1] for line in lines)

@@ -1,5 +1,6 @@
 """Runs the service on a backlog, and measures it from outside."""
 
+import subprocess
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.site import BIN
 from tests.support.waiting import eventually
 
 WAL = "SELECT pg_current_wal_insert_lsn() - '0/0'"
@@ -35,6 +37,18 @@ def timed(function, *arguments, **options):
     return time.monotonic() - started
 
 
+def run_command(site, *arguments):
+    """Its time, and the peak memory of its main process."""
+    started, peak = time.monotonic(), 0
+    command = [BIN / "brainztableinator", *arguments]
+    process = subprocess.Popen(command, env=site.environment, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, high_water_mark(process.pid))
+        time.sleep(0.01)
+    assert process.returncode == 0, arguments
+    return {"seconds": time.monotonic() - started, "MB": peak}
+
+
 def settle(site, servers):
     """As after some days of quiet: nothing left for vacuum, the checkpointer or the broker to do."""
     site.sql("VACUUM ANALYZE")
@@ -52,7 +66,6 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
             "broker": cpu_seconds(servers.rabbitmq.family()),
         }
 
-    settle(site, servers)
     wal, before, launched = site.value(WAL), spent(), time.time()
     service = site.start(healthy=False, **settings)
     eventually(service.health, interval=0.01)
@@ -73,8 +86,9 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
     cpu = {"service": cpu_seconds(service.family()) - start_up} | {
         k: v - before[k] for k, v in spent().items()
     }
-    for kind in load.counts:
-        service.wait_until(kind, complete=True, shortfall=0, backlog=0, restarts=0, seconds=300)
+    for kind in load.announced or ():
+        service.wait_until(kind, complete=True, shortfall=0, backlog=0, restarts=0, seconds=600)
+    judged = time.time()
     assert service.progress()["totals"]["dead_lettered"] == load.refused
     figures = {
         "seconds": max(health["last_message_time"].values()) - subscribed,
@@ -84,6 +98,7 @@ def run_import(site, servers, load, meanwhile=lambda: None, **settings):
         "/health samples": len(latencies),
         "/health p99 ms": sorted(latencies)[len(latencies) * 99 // 100] * 1000,
         "first commit s": first_commit,
+        "s to the verdict": judged - max(health["last_message_time"].values()),
     }
     assert service.stop() == 0
     load.check(site)

@@ -7,10 +7,12 @@ A relation between two generated entities appears on both ends, as it does in a 
 import copy
 import random
 import uuid
+from functools import partial
+
+from tests.support import made_up
 
 SHARE = {"artists": 0.225, "labels": 0.025, "release-groups": 0.33, "releases": 0.42}
 SINGULAR = {kind: kind[:-1] for kind in SHARE}
-SYLLABLES = "ka lo mi ré sun dö ve an tor é la ni ø bel ra 音 楽 ст ва the of night".split()  # noqa: SIM905
 SERVICES = ["wikidata", "allmusic", "free streaming", "purchase for download", "social network"]
 ATTRIBUTES = [[], [], [], ["guitar"], ["lead vocals"], ["additional", "piano"], ["original"]]
 
@@ -21,18 +23,7 @@ def generate(total: int, seed: int) -> dict[str, list[dict]]:
     def mbid() -> str:
         return str(uuid.UUID(int=rnd.getrandbits(128), version=4))
 
-    def words(most: int) -> str:
-        return " ".join(
-            "".join(rnd.choices(SYLLABLES, k=rnd.randint(1, 3))).title() for _ in range(rnd.randint(1, most))
-        )
-
-    def maybe(chance: float, value):
-        return value if rnd.random() < chance else None
-
-    def date() -> str:
-        return f"{rnd.randint(1950, 2025)}-{rnd.randint(1, 12):02}-{rnd.randint(1, 28):02}"[
-            : rnd.choice([4, 7, 10])
-        ]
+    words, maybe, date = (partial(make, rnd) for make in (made_up.words, made_up.maybe, made_up.date))
 
     def life_span() -> dict:
         end = maybe(0.08, date())

@@ -16,7 +16,7 @@ from procs.dumps.reader import Reader
 from procs.dumps.sources import as_dumps
 from procs.dumps.translate import translator
 from procs.runtime.errors import Failure
-from tests.support.dump_workload import reordered
+from tests.support.dump_packing import reordered
 from tests.support.dumps import archive, lines_of
 from tests.support.messages import TYPES, encode, file_complete, mbid, record
 from tests.support.needs import real_records
