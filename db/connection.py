@@ -47,6 +47,10 @@ def one_value(connection: Connection, query: str, parameters: Sequence[Any] | di
     return value
 
 
+def has_rows(connection: Connection, table: object) -> bool:
+    return bool(one_value(connection, f"SELECT EXISTS (SELECT FROM {table})"))
+
+
 class Database:
     """Used by one thread at a time, but for `interrupt`. Every failure leaves it as DatabaseUnavailable."""
 

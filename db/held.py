@@ -53,7 +53,9 @@ def oldest(connection: Connection, data_type: DataType, purpose: Purpose, most: 
         [data_type.name, purpose.value, most, _PAGE_BYTES],
         binary=True,
     )
-    return [Held(msgspec.json.decode(headers), *rest) for headers, *rest in rows]
+    return [
+        Held(msgspec.json.decode(headers), body, row_id, deaths) for headers, body, row_id, deaths in rows
+    ]
 
 
 def count(connection: Connection, data_type: DataType, purpose: Purpose) -> int:

@@ -6,7 +6,7 @@ What is missing is found by looking, so a load that is killed at any moment is f
 from contextlib import suppress
 from typing import NamedTuple
 
-from db.connection import Database, one_value
+from db.connection import Database, has_rows
 from db.errors import DatabaseUnavailable
 from db.model.catalogue import Index
 from db.model.data_types import DataType
@@ -35,10 +35,10 @@ def _all_indexes(data_type: DataType) -> list[TableIndex]:
 
 
 def prepare_for_load(database: Database, data_type: DataType) -> bool:
-    """Returns whether the type's child tables are empty."""
+    """Drops the indexes of empty tables. Returns whether the type's child tables are all empty."""
     with database.reading() as connection:
         tables = [data_type.table, *data_type.child_tables]
-        empty = [each for each in tables if not one_value(connection, f"SELECT EXISTS (SELECT FROM {each})")]
+        empty = [each for each in tables if not has_rows(connection, each)]
     children_are_empty = all(table in empty for table in data_type.child_tables)
     if not children_are_empty:
         build(database, _missing(database, _owner_indexes(data_type)))
@@ -55,26 +55,6 @@ def prepare_for_load(database: Database, data_type: DataType) -> bool:
 
 def missing(database: Database, data_type: DataType) -> list[TableIndex]:
     return _missing(database, _all_indexes(data_type))
-
-
-def with_stale_statistics(database: Database, tables: list[Table]) -> list[str]:
-    """Those that have grown by a tenth since they were analyzed, or that never were."""
-    query = """
-        SELECT name FROM unnest(%s::text[]) AS name JOIN pg_class ON oid = name::regclass,
-            pg_relation_size(oid) AS bytes
-        WHERE bytes > 0 AND (
-            bytes / current_setting('block_size')::integer > relpages * 1.1
-            OR NOT EXISTS (SELECT FROM pg_stats WHERE schemaname = %s AND tablename = relname)
-        )
-    """
-    with database.reading() as connection:
-        return [name for (name,) in connection.execute(query, [list(map(str, tables)), SCHEMA])]
-
-
-def analyze(database: Database, table: str) -> None:
-    with database.writing(is_chore=True) as connection:
-        # Our columns are MBIDs, names and a few codes, of which a small sample shows all there is.
-        connection.execute(f"SET LOCAL default_statistics_target = 20; ANALYZE {table}")
 
 
 def _missing(database: Database, wanted: list[TableIndex]) -> list[TableIndex]:

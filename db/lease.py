@@ -24,9 +24,8 @@ _SILENCE_SECONDS = 5
 class _Lock(IntEnum):
     """The first key of our advisory locks. The second stands for the data type."""
 
-    WRITING = (
-        0x62_7A_01  # shared by the holder's transactions; exclusive while the holder changes, or to prune
-    )
+    # Shared by the holder's transactions. It is exclusive while the holder changes, and to prune.
+    WRITING = 0x62_7A_01
     LOADING = 0x62_7A_02  # held by a load for as long as it wants the type
 
 

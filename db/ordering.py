@@ -22,12 +22,14 @@ from db.model.tables import HOURLY, IMPORTS, SIGHTINGS, TYPES
 from db.model.versions import DumpVersion
 from db.tables.bulk import array
 
+_decode_version = msgspec.json.Decoder(DumpVersion).decode
+
 
 def newest_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
     """The newest full dump of which this type has had any record."""
     query = f"SELECT newest_dump::text FROM {TYPES} WHERE data_type = %s AND newest_dump IS NOT NULL"
     row = connection.execute(query, [data_type.name]).fetchone()
-    return msgspec.json.decode(row[0], type=DumpVersion) if row else None
+    return _decode_version(row[0]) if row else None
 
 
 def current_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
@@ -85,9 +87,8 @@ def overtaken_by_hourly(
     """Rule 2."""
     if not (label and label.version) or label.allow_older:
         return set()
-    if not one_value(
-        connection, f"SELECT EXISTS (SELECT FROM {HOURLY} WHERE data_type = %s)", [data_type.name]
-    ):
+    has_had_hourly = f"SELECT EXISTS (SELECT FROM {HOURLY} WHERE data_type = %s)"
+    if not one_value(connection, has_had_hourly, [data_type.name]):
         return set()
     rows = connection.execute(
         f"""
@@ -100,7 +101,7 @@ def overtaken_by_hourly(
     )
     overtaken: set[str] = set()
     for hourly_version, brought in rows:
-        if label.version.is_older_than(msgspec.json.decode(hourly_version, type=DumpVersion)):
+        if label.version.is_older_than(_decode_version(hourly_version)):
             overtaken.update(brought)
     return overtaken
 
@@ -117,13 +118,16 @@ def note_hourly(connection: Connection, data_type: DataType, import_id: int, mbi
 
 def forget_hourly_before(connection: Connection, data_type: DataType, whole: Import) -> None:
     """A whole dump has taken the place of the hourly ones before it."""
-    query = f"SELECT id, dump_version::text FROM {IMPORTS} WHERE id IN (SELECT import_id FROM {HOURLY} WHERE"
-    rows = connection.execute(f"{query} data_type = %s)", [data_type.name])
+    if not whole.dump_version:
+        return
+    in_use = f"SELECT import_id FROM {HOURLY} WHERE data_type = %s"
+    rows = connection.execute(
+        f"SELECT id, dump_version::text FROM {IMPORTS} WHERE id IN ({in_use})", [data_type.name]
+    )
     replaced = [
         str(import_id)
         for import_id, version in rows
-        if whole.dump_version
-        and msgspec.json.decode(version, type=DumpVersion).is_older_than(whole.dump_version)
+        if _decode_version(version).is_older_than(whole.dump_version)
     ]
     connection.execute(
         f"DELETE FROM {HOURLY} WHERE data_type = %s AND import_id = ANY (%s::bigint[])",

@@ -5,7 +5,6 @@ from functools import partial
 
 from db import schema
 from db.connection import Connection, Database
-from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType
 from db.model.tables import LINKS, RELATIONSHIPS
 from db.retrying import retrying_contention
 from db.tables.bulk import array
@@ -15,14 +14,9 @@ _FOUND_AT_ONCE = 500_000
 _DELETED_AT_ONCE = 2000
 
 
-def stored_types(connection: Connection) -> list[DataType]:
-    """The types that this database has tables for."""
-    return list((ALL_TYPES if schema.has_catalogue(connection) else QUEUE_TYPES).values())
-
-
 def conditions(connection: Connection) -> dict[str, str]:
     """For each table that can have orphans, the condition on `child` that makes a row one."""
-    data_types = stored_types(connection)
+    data_types = schema.stored_types(connection)
 
     def is_stored(mbid: str, entity_type: str) -> str:
         return " OR ".join(
@@ -39,11 +33,11 @@ def conditions(connection: Connection) -> dict[str, str]:
         str(LINKS): f"NOT ({is_stored('mbid', 'entity_type')})",
         str(RELATIONSHIPS): f"NOT {may_list(End.SOURCE)} AND NOT {may_list(End.TARGET)}",
     }
-    for owner in data_types if schema.has_catalogue(connection) else ():
-        for table in owner.child_tables:
-            found[str(table)] = (
-                f"NOT EXISTS (SELECT FROM {owner.table} WHERE mbid = child.{table.owner_column})"
-            )
+    if schema.has_catalogue(connection):
+        for owner in data_types:
+            for table in owner.child_tables:
+                its_owner = f"SELECT FROM {owner.table} WHERE mbid = child.{table.owner_column}"
+                found[str(table)] = f"NOT EXISTS ({its_owner})"
     return found
 
 
@@ -57,10 +51,10 @@ def verify(database: Database, table: str, *, repair: bool) -> int:
             rows = connection.execute(f"{query} ORDER BY child.ctid LIMIT %s", [last, _FOUND_AT_ONCE])
             places = [place for (place,) in rows]
         total += len(places)
-        for first in range(0, len(places) if repair else 0, _DELETED_AT_ONCE):
-            retrying_contention(
-                partial(_delete, database, table, is_orphan, places[first:][:_DELETED_AT_ONCE])
-            )
+        if repair:
+            for first in range(0, len(places), _DELETED_AT_ONCE):
+                some = places[first : first + _DELETED_AT_ONCE]
+                retrying_contention(partial(_delete, database, table, is_orphan, some))
         if len(places) < _FOUND_AT_ONCE:
             return total
         last = places[-1]

@@ -29,14 +29,14 @@ def recent(connection: Connection, data_type: DataType, limit: int = 5) -> list[
     """The latest imports, newest first. The one that decides about pruning is always among them."""
     latest = select(connection, data_type, "state <> %s", [ImportState.UNOPENED.value], limit)
     if len(latest) == limit and not last_full(latest):
-        latest += in_states(connection, data_type, FULL_STATES)
+        latest += in_states(connection, data_type, FULL_STATES, limit=1)
     return latest
 
 
 def last_full_import(connection: Connection, data_type: DataType) -> Import | None:
     """One that is being counted again keeps its place, so that no earlier verdict comes back into force."""
     condition = f"(state = ANY (%s::text[]) OR (state = '{ImportState.COUNTING}' AND shortfall IS NOT NULL))"
-    return next(iter(select(connection, data_type, condition, [array(FULL_STATES)])), None)
+    return newest(connection, data_type, condition, [array(FULL_STATES)])
 
 
 def count_again(connection: Connection, entry: Import) -> None:
@@ -56,27 +56,34 @@ def last_dump_read(connection: Connection, data_type: DataType, *, with_catalogu
         dump_version IS NOT NULL AND dump_version -> 'is_hourly' IS NULL AND scope <> '{Scope.UPDATE}'
         AND shortfall = 0 AND (has_catalogue OR NOT %s)
     """
-    return next(iter(select(connection, data_type, condition, [with_catalogue])), None)
+    return newest(connection, data_type, condition, [with_catalogue])
 
 
 def open_unlabelled(connection: Connection, data_type: DataType) -> Import | None:
-    found = select(connection, data_type, "key IS NULL AND state = ANY (%s::text[])", [array(OPEN_STATES)])
-    return next(iter(found), None)
+    return newest(connection, data_type, "key IS NULL AND state = ANY (%s::text[])", [array(OPEN_STATES)])
 
 
 def in_states(
-    connection: Connection, data_type: DataType, states: Iterable[ImportState], limit: int = 1
+    connection: Connection, data_type: DataType, states: Iterable[ImportState], limit: int
 ) -> list[Import]:
     return select(connection, data_type, "state = ANY (%s::text[])", [array(states)], limit)
+
+
+def newest(
+    connection: Connection, data_type: DataType, condition: str, parameters: Sequence[Any] = ()
+) -> Import | None:
+    found = select(connection, data_type, condition, parameters, limit=1)
+    return found[0] if found else None
 
 
 def select(
     connection: Connection,
     data_type: DataType,
     condition: str,
-    parameters: Sequence[Any] = (),
-    limit: int = 1,
+    parameters: Sequence[Any],
+    limit: int,
 ) -> list[Import]:
+    """The imports that meet an SQL condition, newest first."""
     rows = connection.execute(
         f"SELECT {_SELECTED} FROM {IMPORTS} WHERE data_type = %s AND {condition} ORDER BY id DESC LIMIT %s",
         [data_type.name, *parameters, limit],
@@ -88,7 +95,7 @@ def find(connection: Connection, data_type: DataType, label: Label | None) -> Im
     """The import that the label names. Without a label, the one that no marker has ended yet."""
     if label is None:
         return open_unlabelled(connection, data_type)
-    return next(iter(select(connection, data_type, "key = %s", [label.key])), None)
+    return newest(connection, data_type, "key = %s", [label.key])
 
 
 def find_or_open(connection: Connection, data_type: DataType, label: Label | None) -> Found:

@@ -80,7 +80,7 @@ def _complete(connection: Connection, entry: Import, ending: Ending, announced: 
 
 def _undo_repeat(connection: Connection, data_type: DataType, ending: Ending) -> bool:
     """Whether this marker has been applied before. The records that came back with it are then given back."""
-    ended = ledger.select(connection, data_type, "marker_digest = %s", [ending.digest])
+    ended = ledger.newest(connection, data_type, "marker_digest = %s", [ending.digest])
     current = ledger.open_unlabelled(connection, data_type)
     if not ended or (current and ending.arrival is Arrival.FRESH):
         return False
@@ -92,7 +92,7 @@ def _undo_repeat(connection: Connection, data_type: DataType, ending: Ending) ->
                 WHERE import_id = %(current)s AND arrival = %(fresh)s
             )
             """,
-            {"ended": ended[0].id, "current": current.id, "fresh": Arrival.FRESH.value},
+            {"ended": ended.id, "current": current.id, "fresh": Arrival.FRESH.value},
         )
         connection.execute(
             f"DELETE FROM {IMPORTS} WHERE id = %(id)s"
@@ -109,7 +109,7 @@ def _end_extraction(connection: Connection, data_type: DataType, marker: Marker)
     if announced is None and marker.record_counts is not None:
         return  # that extraction did not include this type
     name = marker.version or ""
-    ended = next(iter(ledger.select(connection, data_type, "key IS NULL AND completed_at IS NOT NULL")), None)
+    ended = ledger.newest(connection, data_type, "key IS NULL AND completed_at IS NOT NULL")
     current = ledger.open_unlabelled(connection, data_type)
     is_running = current is not None and current.state is ImportState.RUNNING
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from db import schema
-from db.connection import Connection, Database, one_value
+from db.connection import Connection, Database, has_rows, one_value
 from db.errors import WriteFailed
 from db.imports import ledger, vanished, verdicts
 from db.lease import keep_writers_out
@@ -112,7 +112,9 @@ def remove(
 ) -> Removal:
     """Remove in short transactions, unless the plan is a refusal. Spares whatever arrived since the plan."""
     outcome = Removal(approved.refusal)
-    for chunk in approved.chunks() if approved.has_work else ():
+    if not approved.has_work:
+        return outcome
+    for chunk in approved.chunks():
         parts = [chunk]
         while parts:
             part = parts.pop()
@@ -159,7 +161,7 @@ def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
 
 
 def _why_nothing_to_go_by(connection: Connection, data_type: DataType) -> str | None:
-    if not one_value(connection, f"SELECT EXISTS (SELECT FROM {data_type.table})"):
+    if not has_rows(connection, data_type.table):
         return None
     latest = last_complete(ledger.recent(connection, data_type))
     detail = f"; the last was {latest.title}, and {latest.reason}" if latest else ""

@@ -11,7 +11,7 @@ from db.imports import ledger, vanished
 from db.imports.lifecycle import Evidence, judge
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival
-from db.model.imports import FULL_STATES, Import, ImportState
+from db.model.imports import FULL_STATES, Import, ImportState, last_full
 from db.model.tables import IMPORTS, SIGHTINGS
 from db.tables import changes
 from db.tables.bulk import array
@@ -39,7 +39,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
 
     with database.writing(is_chore=True) as connection:
         vanished.allow_large_sets(connection)
-        earlier = next(iter(ledger.in_states(connection, data_type, FULL_STATES)), None)
+        earlier = last_full(ledger.in_states(connection, data_type, FULL_STATES, limit=1))
         if entry.state is ImportState.WHOLE:
             ordering.forget_hourly_before(connection, data_type, entry)
             entry.vanished = 0 if entry.is_first else vanished.count(connection, data_type, entry)
@@ -65,6 +65,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
 def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evidence:
     seen = _count_seen(connection, entry)
     may_have_started_over = entry.key is None and seen.extra_copies > 0
+    last_pass = _count_last_pass(connection, entry) if may_have_started_over else None
     # Whether the import is under half of the table is all that matters, so no more is counted.
     enough = 2 * max(entry.expected or 0, seen.distinct) + 1
     stored = f"SELECT count(*) FROM (SELECT FROM {vanished.removable_rows(data_type)} LIMIT %s) AS counted"
@@ -74,8 +75,9 @@ def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evide
         stored_rows=one_value(connection, stored, [enough]),
         nameless=entry.nameless,
         extra_copies=seen.extra_copies,
-        last_pass_is_exact=may_have_started_over
-        and _count_last_pass(connection, entry) == (entry.expected, 0),
+        last_pass_is_exact=bool(
+            last_pass and last_pass.distinct == entry.expected and not last_pass.extra_copies
+        ),
         is_labelled=entry.key is not None,
         is_hourly=bool(entry.dump_version and entry.dump_version.is_hourly),
         is_partial=entry.partial,

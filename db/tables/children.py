@@ -11,7 +11,9 @@ _RECORDS_A_WRITE = 100
 
 
 def delete(connection: Connection, data_type: DataType, mbids: Collection[str]) -> None:
-    for table in data_type.child_tables if mbids else ():
+    if not mbids:
+        return
+    for table in data_type.child_tables:
         connection.execute(
             f"DELETE FROM {table} WHERE {table.owner_column} = ANY (%s::uuid[])", [array(mbids)]
         )

@@ -9,9 +9,12 @@ from db.model.records import Record
 from db.model.tables import LINKS
 from db.tables.bulk import array, copy_rows, delete_rows
 
+# The columns of LINKS. A plain tuple, because a first import makes millions.
+LinkRow = tuple[str, str, str, str]
+
 
 class Difference(NamedTuple):
-    missing: list[tuple[str, str, str, str]]  # rows for LINKS
+    missing: list[LinkRow]
     stale: dict[int, str]  # row id to MBID
 
     def mbids(self) -> set[str]:

@@ -20,6 +20,11 @@ class Declaration(NamedTuple):
     options: dict[str, Any]
 
 
+class Inspection(NamedTuple):
+    missing: list[str]  # names
+    problems: list[str]
+
+
 @dataclass(frozen=True)
 class Topology:
     prefix: str
@@ -55,23 +60,25 @@ class Topology:
         }
         classic = {"x-queue-type": "classic"}
         return [
-            step
-            for exchange, queue, arguments in (
-                (self.dead_letter_exchange, self.dead_letter_queue, classic),
-                (self.exchange, self.queue, quorum),
-            )
-            for step in (
-                Declaration("exchange_declare", exchange, {"exchange_type": "fanout", "durable": True}),
-                Declaration("queue_declare", queue, {"durable": True, "arguments": arguments}),
-                Declaration("queue_bind", queue, {"exchange": exchange, "routing_key": ""}),
-            )
+            *_bound_pair(self.dead_letter_exchange, self.dead_letter_queue, classic),
+            *_bound_pair(self.exchange, self.queue, quorum),
         ]
+
+
+def _bound_pair(exchange: str, queue: str, arguments: dict[str, Any]) -> list[Declaration]:
+    return [
+        Declaration("exchange_declare", exchange, {"exchange_type": "fanout", "durable": True}),
+        Declaration("queue_declare", queue, {"durable": True, "arguments": arguments}),
+        Declaration("queue_bind", queue, {"exchange": exchange, "routing_key": ""}),
+    ]
 
 
 async def declare(broker: Broker, topology: Topology) -> Declared:
     """Declare whatever can be declared, on channels of its own. Deletes nothing."""
     declared = Declared(time.monotonic(), [], bound=False)
-    channel, silent, counts = await broker.channel(), set(), {}
+    channel = await broker.channel()
+    silent: set[str] = set()
+    counts: dict[str, int | None] = {}
     # Looking comes last and apart, so that a queue with other arguments is still counted.
     looks = [
         Declaration("queue_declare", name, {"passive": True})
@@ -92,17 +99,15 @@ async def declare(broker: Broker, topology: Topology) -> Declared:
             declared.bound |= (method, name) == ("queue_bind", topology.queue)
             counts[name] = getattr(answer, "message_count", None)
             continue
-        channel = await broker.channel()
+        channel = await broker.channel()  # a refusal has closed the last one, and a silence blocks it
     await channel.close()
-    declared.queued, declared.dead_letters = (
-        counts.get(topology.queue),
-        counts.get(topology.dead_letter_queue),
-    )
+    declared.queued = counts.get(topology.queue)
+    declared.dead_letters = counts.get(topology.dead_letter_queue)
     return declared
 
 
-async def inspect(broker: Broker, topology: Topology) -> tuple[list[str], list[str]]:
-    """What is missing and what is wrong, changing nothing. AMQP cannot show bindings."""
+async def inspect(broker: Broker, topology: Topology) -> Inspection:
+    """Changes nothing. AMQP cannot show bindings."""
     missing, problems = [], []
     for method, name, options in topology.objects:
         if method != "queue_bind":
@@ -116,7 +121,7 @@ async def inspect(broker: Broker, topology: Topology) -> tuple[list[str], list[s
                 else:
                     problems.append(_explain(refusal))
             await channel.close()
-    return missing, problems
+    return Inspection(missing, problems)
 
 
 async def look_at(channel: Channel, queue: str) -> Any:

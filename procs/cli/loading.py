@@ -12,18 +12,18 @@ from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.watching import Summary, watch
 from procs.dumps.loading.load import Loader
 from procs.dumps.loading.options import LoadOptions
-from procs.dumps.loading.watch import Watch
+from procs.dumps.loading.reporting import Reporting
 from procs.dumps.sources import Source
 from procs.parent.web.embedded import serving
 from procs.runtime.settings import Settings
 
 
 def load_visibly(settings: Settings, sources: Sequence[Source], options: LoadOptions) -> Summary:
-    watched = Watch(dict.fromkeys(source.data_type for source in sources))
-    with Loader(settings, options, watched).running() as loader:
+    reporting = Reporting(dict.fromkeys(source.data_type for source in sources))
+    with Loader(settings, options, reporting).running() as loader:
         if options.dry_run:
             return watch(loader.load(sources))
-        with serving(settings, watched.slots) as is_serving:
+        with serving(settings, reporting.slots) as is_serving:
             if is_serving:
                 notify(f"Watch it at {settings.health_url}")
             return watch(loader.load(sources))
@@ -82,19 +82,10 @@ def _removed(summary: Summary, type_name: str) -> int:
 def _print_outcome(summary: Summary) -> None:
     latest = {each.data_type.name: each for each in summary.finished}
     dumps = {name: each.entry.version or "" for name, each in latest.items() if each.entry}
-    rows = [
-        (
-            name,
-            dumps.get(name, ""),
-            c.inserted,
-            c.updated,
-            c.unchanged,
-            c.outdated,
-            c.dead_lettered,
-            _removed(summary, name),
-        )
-        for name, c in _counts_by_type(summary).items()
-    ]
+    rows = []
+    for name, counts in _counts_by_type(summary).items():
+        figures = [counts.inserted, counts.updated, counts.unchanged, counts.outdated, counts.dead_lettered]
+        rows.append([name, dumps.get(name, ""), *figures, _removed(summary, name)])
     if rows:
         headings = ["Type", "Dump", ">Added", ">Changed", ">Unchanged", ">Outdated", ">Refused", ">Removed"]
         console().print(table(headings, rows))

@@ -60,7 +60,9 @@ def loadable_types(*, core: bool) -> Mapping[str, DataType]:
 def scope_of(*, partial: bool, whole: bool) -> Scope:
     if partial and whole:
         raise UsageError("--partial and --whole contradict each other")
-    return Scope.WHOLE if whole else Scope.UPDATE if partial else Scope.UNSTATED
+    if whole:
+        return Scope.WHOLE
+    return Scope.UPDATE if partial else Scope.UNSTATED
 
 
 def settings_for(database_url: str | None, *, with_database: bool = True) -> Settings:
@@ -71,8 +73,9 @@ def settings_for(database_url: str | None, *, with_database: bool = True) -> Set
 
     text = database_url.strip()
     try:
-        # As for psql, a bare word is the name of a database.
-        conninfo_to_dict(text := text if "=" in text or "://" in text else make_conninfo(dbname=text))
+        if "=" not in text and "://" not in text:
+            text = make_conninfo(dbname=text)  # as for psql, a bare word is the name of a database
+        conninfo_to_dict(text)
     except ProgrammingError:  # whose message quotes the password
         raise UsageError("--database should be such as postgresql://user@host/name, or dbname=name") from None
     return replace(load_settings(with_database=False), database_url=text)

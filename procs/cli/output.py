@@ -57,7 +57,6 @@ def styled(text: object, style: str) -> "Text":
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     """A heading that starts with `>` is of a column of figures."""
     from rich.table import Table
-    from rich.text import Text
 
     made = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
@@ -65,13 +64,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
             heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold"
         )
     for row in rows:
-        made.add_row(
-            *(
-                c if isinstance(c, Text) else count_text(c) if isinstance(c, int) else printable(c)
-                for c in row
-            )
-        )
+        made.add_row(*map(_cell, row))
     return made
+
+
+def _cell(value: object) -> "Text | str":
+    from rich.text import Text
+
+    if isinstance(value, Text):
+        return value
+    return count_text(value) if isinstance(value, int) else printable(value)
 
 
 def progress_bars() -> "Progress":

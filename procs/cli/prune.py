@@ -27,14 +27,14 @@ def prune(
 
     Example: brainztableinator prune artists --yes
     """
-    from db import orphans
+    from db import schema
     from db.imports import pruning
     from procs.runtime.database import open_database
 
     results: dict[str, dict[str, Any]] = {}
     with open_database(settings_for(database)) as opened:
         with opened.reading() as connection:
-            stored = {each.name: each for each in orphans.stored_types(connection)}
+            stored = {each.name: each for each in schema.stored_types(connection)}
         plans = [pruning.plan(opened, each, force=force) for each in named_or_all(type_name, stored)]
         for plan in plans:
             examples = dict(islice(pruning.names(opened, plan), _EXAMPLES))

@@ -36,13 +36,12 @@ def status(
 
     url = (url or "").strip().rstrip("/")
     if url:
-        url, advice = url if "://" in url else f"http://{url}", "check that it is up, and --url"
+        url = url if "://" in url else f"http://{url}"
+        advice = "check that it is up, and --url"
     else:
         settings = load_settings(with_database=False)
-        url, advice = (
-            settings.health_url,
-            settings.advice_for_silence("HEALTH_HOST and HEALTH_PORT, or use --url"),
-        )
+        url = settings.health_url
+        advice = settings.advice_for_silence("HEALTH_HOST and HEALTH_PORT, or use --url")
     if watch:
         with suppress(KeyboardInterrupt):
             _watch(url, advice, as_json)

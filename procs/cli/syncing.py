@@ -14,7 +14,7 @@ from procs.cli.watching import Summary, watch
 from procs.dumps.errors import NotYet, TryLater
 from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.persistence import Outage, persist
-from procs.dumps.loading.watch import Watch
+from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror.choice import Choice, remember
 from procs.dumps.mirror.sync import Round
 from procs.parent.web.embedded import serving
@@ -30,9 +30,9 @@ def sync_once(settings: Settings, choice: Choice, options: LoadOptions, *, as_js
     """Returns whether all went well."""
     with open_database(settings, any_version=True) as database:
         mirrors = remember(database, choice, dry_run=options.dry_run)
-        watched = _watch_for(mirrors)
-        with serving(settings, watched.slots):
-            summary = watch(Round(settings, options, database, mirrors, watched).run())
+        reporting = _reporting_for(mirrors)
+        with serving(settings, reporting.slots):
+            summary = watch(Round(settings, options, database, mirrors, reporting).run())
     if as_json or summary.finished or summary.pruned:
         report(summary, options, as_json=as_json)
     elif summary.ok:
@@ -50,35 +50,37 @@ def keep_syncing(settings: Settings, choice: Choice, options: LoadOptions, *, as
 
     with closing(new_database(settings)) as database:
         try:
-            mirrors = persist(partial(remember, database, choice, dry_run=options.dry_run), "", tell)
+            mirrors = persist(partial(remember, database, choice, dry_run=options.dry_run), tell)
         except IncompatibleDatabase as error:
             raise Failure(str(error)) from None
-        watched = _watch_for(mirrors)
-        with serving(settings, watched.slots, is_required=True):
+        reporting = _reporting_for(mirrors)
+        with serving(settings, reporting.slots, is_required=True):
             notify(f"Keeping {', '.join(mirrors)} current. Watch it at {settings.health_url}")
             while True:
                 try:
-                    summary = watch(Round(settings, options, database, mirrors, watched).run())
+                    summary = watch(Round(settings, options, database, mirrors, reporting).run())
                     problem = None
                 except DatabaseUnavailable as failure:
                     summary, problem = Summary(failures=[Failure(str(failure))]), failure
                     complain(failure)
                 if summary.finished or summary.pruned:
                     report(summary, options, as_json=as_json)
-                _show_health(watched, summary, problem)
+                _show_health(reporting, summary, problem)
                 options = replace(options, rewrite=False, allow_older=False)  # once is what was meant
                 database.close()
                 time.sleep(_pause_after(summary, settings.sync_interval))
 
 
-def _watch_for(mirrors: dict[str, Mirror]) -> Watch:
-    return Watch(ALL_TYPES[name] for name in mirrors)
+def _reporting_for(mirrors: dict[str, Mirror]) -> Reporting:
+    return Reporting(ALL_TYPES[name] for name in mirrors)
 
 
-def _show_health(watched: Watch, summary: Summary, database_problem: DatabaseUnavailable | None) -> None:
+def _show_health(
+    reporting: Reporting, summary: Summary, database_problem: DatabaseUnavailable | None
+) -> None:
     # A dump that is still being uploaded is ordinary. The alert on a mirror's age covers one that stays so.
     failures = [each for each in summary.failures if not isinstance(each, NotYet)]
-    for reporter in watched.reporters.values():
+    for reporter in reporting.reporters.values():
         if database_problem:
             reporter.waiting(Dependency.DATABASE, database_problem)
         elif failures:

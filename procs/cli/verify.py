@@ -25,7 +25,8 @@ def verify(
 
     Example: brainztableinator verify --repair
     """
-    from db.orphans import conditions, stored_types
+    from db.orphans import conditions
+    from db.schema import stored_types
     from db.verify import count_rows
     from procs.runtime.database import open_database
     from procs.upkeep.verifying import verify_all

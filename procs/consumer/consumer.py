@@ -107,12 +107,11 @@ class Consumer:
                     in_background(watch.watch_queue(broker)),
                     in_background(watch.watch_dead_letters(broker)),
                 ):
-                    turn = await wait_for_turn(broker, self._topology, storage, self._reporter)
-                    watch.abandoned = turn.abandoned
+                    channel = await wait_for_turn(broker, self._topology, storage, self._reporter, watch)
                     wanted = min(_BATCHES_A_WINDOW * settings.postgres_batch_size, _LARGEST_PREFETCH)
                     window = await storage.claim(wanted)
                     self._shift = Shift(settings, self._topology, storage, self._reporter, watch)
-                    return await self._shift.work(broker, turn.channel, window)
+                    return await self._shift.work(broker, channel, window)
         finally:
             self._shift = None
             self._report.subscribed, self._report.in_flight = False, 0

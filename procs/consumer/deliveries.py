@@ -45,7 +45,7 @@ class Delivery(Envelope, gc=False, eq=False):
         return Held(kept, self.body)
 
 
-class Reader:
+class DeliveryReader:
     """Remembers the last headers, because a whole import shares them."""
 
     def __init__(self) -> None:

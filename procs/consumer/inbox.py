@@ -39,11 +39,9 @@ class Inbox:
         oldest, newest = self._waiting[0], self._waiting[-1]
         if no_more_coming or self.bytes >= BATCH_BYTES:
             return 0
-        if oldest.route.is_redelivered:
-            return (
-                max(newest.received_at + _REDELIVERY_SECONDS - now, 0) if newest.route.is_redelivered else 0
-            )
-        if self._markers or len(self) >= self._batch_size:
+        if oldest.route.is_redelivered and newest.route.is_redelivered:
+            return max(newest.received_at + _REDELIVERY_SECONDS - now, 0)
+        if oldest.route.is_redelivered or self._markers or len(self) >= self._batch_size:
             return 0
         return max(oldest.received_at + self._flush_interval - now, 0)
 
@@ -56,7 +54,8 @@ class Inbox:
             self._markers -= 1
         else:
             route = first.route
-            for _ in range(len(waiting) if route.is_redelivered else min(len(waiting), self._batch_size - 1)):
+            most = len(waiting) if route.is_redelivered else min(len(waiting), self._batch_size - 1)
+            for _ in range(most):
                 following = waiting[0]
                 is_other_route = following.route is not route and following.route != route
                 if size >= BATCH_BYTES or following.marker or is_other_route:

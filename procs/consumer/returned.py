@@ -13,7 +13,7 @@ from db.errors import DatabaseUnavailable
 from db.held import Held, Purpose
 from db.model.errors import BadMessage
 from db.model.messages import only_mbid_in
-from procs.consumer.deliveries import Delivery, Reader, identify
+from procs.consumer.deliveries import Delivery, DeliveryReader, identify
 from procs.consumer.handler import Handler
 from procs.consumer.inbox import Inbox
 from procs.consumer.storage import Stopping, Storage
@@ -66,7 +66,7 @@ class Returned:
     async def _write(self, messages: Sequence[Held], *, is_deadly: bool) -> None:
         await self._storage.write(partial(held.add_deaths, messages=messages, deaths=1))
         inbox = Inbox(len(messages), flush_interval=0)
-        reader = Reader()
+        reader = DeliveryReader()
         for message in messages:
             delivery = reader.read(0, True, message.headers, message.body)
             if is_deadly:

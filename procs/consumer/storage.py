@@ -44,8 +44,8 @@ class Storage:
         self.database = self.pool.first
         self.lease = Lease(data_type, HolderKind.CONSUMER)
         self.is_wanted_by_load = False
-        # Raises if there is no point in waiting any longer, as when the broker has taken its messages back.
-        self.require_purpose: Callable[[], None] = lambda: None
+        # It raises once the broker has taken its messages back, since waiting to store them is then in vain.
+        self.require_open_channel: Callable[[], None] = lambda: None
         self._reporter = reporter
         self.stopping = stopping
         self._thread = ThreadPoolExecutor(1, "database")
@@ -69,7 +69,7 @@ class Storage:
                 return result
             if await wait_for_event(self.stopping, delay):
                 raise Stopping
-            self.require_purpose()
+            self.require_open_channel()
 
     async def run(self, job: Callable[[], T]) -> T:
         """One try."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.throttle import Throttle
-from procs.consumer.deliveries import Delivery, Reader, identify
+from procs.consumer.deliveries import Delivery, DeliveryReader, identify
 from procs.consumer.inbox import BATCH_BYTES, Inbox
 
 
@@ -20,7 +20,7 @@ class Subscription:
         self.unacknowledged = 0
         self.last_delivery_at = time.monotonic()
         self._window = window
-        self._reader = Reader()
+        self._reader = DeliveryReader()
         self._throttle = Throttle(broker.valve, BATCH_BYTES)
         channel.closed.add_done_callback(lambda _: self.changed.set())
 

@@ -10,11 +10,11 @@ messages are returned. Such a lock is abandoned, and the next one by number take
 import asyncio
 import itertools
 import time
-from typing import NamedTuple
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused
 from procs.broker.topology import Topology, look_at
+from procs.consumer.queue_watch import QueueWatch
 from procs.consumer.storage import Stopping, Storage
 from procs.runtime.board import State
 from procs.runtime.reporter import Reporter
@@ -30,14 +30,12 @@ _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
 
 
-class Turn(NamedTuple):
-    channel: Channel  # on which it is safe to subscribe
-    abandoned: int  # how many locks are, each with its consumer
-
-
-async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, reporter: Reporter) -> Turn:
+async def wait_for_turn(
+    broker: Broker, topology: Topology, storage: Storage, reporter: Reporter, watch: QueueWatch
+) -> Channel:
+    """Returns the channel on which it is safe to subscribe. Tells the watch which consumers are abandoned."""
     channel = await broker.channel()
-    storage.require_purpose = channel.require_open
+    storage.require_open_channel = channel.require_open
     await storage.migrate()
     started, pause = time.monotonic(), 0.02
     ask_locks_at = started + _QUIET_SECONDS
@@ -47,19 +45,17 @@ async def wait_for_turn(broker: Broker, topology: Topology, storage: Storage, re
         if time.monotonic() > ask_locks_at:
             abandoned = await _count_abandoned_locks(broker, channel, topology)
             ask_locks_at = time.monotonic() + _LOCK_QUESTION_INTERVAL
-        if storage.is_wanted_by_load:
-            reason = _LOADING
-        elif not await _is_unconsumed(channel, topology, abandoned):
-            reason = _CONSUMED
-        else:
+        if not storage.is_wanted_by_load and await _is_unconsumed(channel, topology, abandoned):
+            # This may take hours, in which a node can return, or a consumer come that knows no lock.
             await storage.get_ready()
-            # That may have taken hours, and a consumer that knows no lock may have come meanwhile.
+            if abandoned and time.monotonic() > ask_locks_at:
+                continue
             has_lock = await _take_lock(broker, topology.lock_queue(abandoned))
             if has_lock and await _is_unconsumed(channel, topology, abandoned):
-                return Turn(channel, abandoned)
-            reason = _CONSUMED
+                watch.abandoned = abandoned
+                return channel
         if time.monotonic() - started > _QUIET_SECONDS:
-            reporter.enter(State.STANDBY, reason)
+            reporter.enter(State.STANDBY, _LOADING if storage.is_wanted_by_load else _CONSUMED)
         if await wait_for_event(storage.stopping, pause):
             raise Stopping
         pause = min(pause * 1.5, _LONGEST_PAUSE)

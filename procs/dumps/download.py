@@ -91,8 +91,7 @@ class Url:
                 response.read()  # nothing, and that keeps the connection for the next question
             with closing(response):
                 _require_success(self, response)
-                length = response.headers.get("Content-Length", "")
-                return int(length) if length.isdecimal() else None
+                return _length(response)
 
         return _retrying(self, ask, self.timeout)
 
@@ -160,18 +159,19 @@ class _Download(io.RawIOBase):
         _require_success(self._url, response)
         self._parts = filter(None, response.iter_raw())
         if response.status_code == httpx.codes.PARTIAL_CONTENT:
-            start, _, rest = response.headers.get("Content-Range", "").removeprefix("bytes ").partition("-")
-            if start != str(self._position) or rest.partition("/")[2] not in (
-                str(self._size or rest.partition("/")[2]),
-                "*",
-            ):
+            if not self._follows_on(response.headers.get("Content-Range", "")):
                 raise self._changed()
             return b""
         tag = response.headers.get("ETag", "")
         self._validator = tag if tag.startswith('"') else response.headers.get("Last-Modified")
-        length = response.headers.get("Content-Length", "")
-        self._size = int(length) if length.isdecimal() else None
+        self._size = _length(response)
         return self._skip_what_we_have()
+
+    def _follows_on(self, content_range: str) -> bool:
+        """Whether a range, such as `bytes 100-999/1000`, is the rest of the file that we have begun."""
+        span, _, size = content_range.removeprefix("bytes ").partition("/")
+        is_same_size = self._size is None or size in (str(self._size), "*")
+        return is_same_size and span.startswith(f"{self._position}-")
 
     def _skip_what_we_have(self) -> bytes:
         """The server starts over, so it must send the same again."""
@@ -202,6 +202,11 @@ def _client() -> httpx.Client:
 def _request(url: Url, method: str, headers: dict[str, str] | None = None) -> httpx.Response:
     request = _client().build_request(method, url.address, headers=headers, timeout=url.timeout)
     return _client().send(request, stream=True)
+
+
+def _length(response: httpx.Response) -> int | None:
+    text = response.headers.get("Content-Length", "")
+    return int(text) if text.isdecimal() else None
 
 
 def _require_success(url: Url, response: httpx.Response) -> None:

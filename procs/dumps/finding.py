@@ -74,7 +74,9 @@ def find_sources(paths: Sequence[str], wanted: Wanted, download_timeout: float =
         else:
             files, others = _files_named_by(Path(text), wanted, is_alone=is_alone)
             found.passed_over += [each.name for each in others if not _COMPANION.fullmatch(each.name)]
-            found.sources += [_describe(path, files[path]) for path in files if path.resolve() not in seen]
+            found.sources += [
+                _describe(path, kind) for path, kind in files.items() if path.resolve() not in seen
+            ]
             seen |= {path.resolve() for path in files}
     if paths and not found.sources:
         raise UsageError("None of those files is of a type that was asked for.")
@@ -134,7 +136,13 @@ def _describe(path: Path, data_type: DataType) -> Source:
     sha256 = _listed_checksum(path)
     identity = f"{path.resolve()!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {sha256}"
     source = Source(
-        location, data_type, status.st_size, sha256, facts.version, facts.schema_number, None, identity
+        location,
+        data_type,
+        size=status.st_size,
+        sha256=sha256,
+        version=facts.version,
+        schema_number=facts.schema_number,
+        identity=identity,
     )
     # A file that cannot be read says so when its turn comes, and keeps no other from being read.
     with suppress(BadFile), opened(source) as content:

@@ -38,7 +38,7 @@ class Source:
 
 
 @dataclass
-class Parts:
+class ImportFiles:
     """The sources of one import: of one type, and from one dump."""
 
     data_type: DataType
@@ -53,7 +53,7 @@ class Parts:
         sizes = [source.size for source in self.sources]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def is_older_than(self, other: "Parts") -> bool:
+    def is_older_than(self, other: "ImportFiles") -> bool:
         return bool(self.version and other.version and self.version.is_older_than(other.version))
 
 
@@ -82,14 +82,14 @@ def parse_checksums(content: bytes, origin: object) -> dict[str, str]:
     return checksums
 
 
-def as_dumps(sources: Iterable[Source]) -> list[list[Parts]]:
+def as_dumps(sources: Iterable[Source]) -> list[list[ImportFiles]]:
     """The dumps, oldest first, each as one import a type. Those of unknown age keep their order."""
-    grouped: dict[object, Parts] = {}
+    grouped: dict[object, ImportFiles] = {}
     for source in sources:
         key = (source.data_type, source.version, source.location.folders)
-        grouped.setdefault(key, Parts(source.data_type)).sources.append(source)
+        grouped.setdefault(key, ImportFiles(source.data_type)).sources.append(source)
     waiting = list(grouped.values())
-    dumps: list[list[Parts]] = []
+    dumps: list[list[ImportFiles]] = []
     while waiting:
         rivals = [each for each in waiting if each.data_type is waiting[0].data_type]
         oldest = next((each for each in rivals if not any(r.is_older_than(each) for r in rivals)), rivals[0])
@@ -98,18 +98,18 @@ def as_dumps(sources: Iterable[Source]) -> list[list[Parts]]:
     return dumps
 
 
-def _dump_for(parts: Parts, dumps: list[list[Parts]]) -> list[Parts]:
+def _dump_for(files: ImportFiles, dumps: list[list[ImportFiles]]) -> list[ImportFiles]:
     """The first after its type's last import that is of the same age, or else a new one."""
-    has_type = [any(each.data_type is parts.data_type for each in dump) for dump in dumps]
+    has_type = [any(each.data_type is files.data_type for each in dump) for dump in dumps]
     first_free = max((at + 1 for at, taken in enumerate(has_type) if taken), default=0)
     for dump in dumps[first_free:]:
-        if _age(dump[0]) == _age(parts):
+        if _age(dump[0]) == _age(files):
             return dump
     dumps.append([])
     return dumps[-1]
 
 
-def _age(parts: Parts) -> object:
+def _age(files: ImportFiles) -> object:
     """Not the time of packing, which differs between the archives of one dump."""
-    version = parts.version
+    version = files.version
     return version and (version.sequence, version.started_at, version.is_hourly)

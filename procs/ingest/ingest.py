@@ -184,9 +184,8 @@ class Ingest:
         with self.lease.writing(database) as connection:
             write = partial(writer.store, connection, self._data_type, job.admission.entry, [suspect], manner)
             stored = blame.try_again_alone(database, connection, tables, write, failure)
-            counts = _counts_for_refusing([suspect]) if stored is None else stored
-            if stored is not None and suspect.envelope.refusal:
-                counts = _counts_for_refusing([suspect])  # it could not even be decoded
+            # One that could not even be decoded has its refusal already.
+            counts = _counts_for_refusing([suspect]) if stored is None or suspect.envelope.refusal else stored
             ledger.add_counts(connection, job.admission.import_id, counts)
         if stored is None:
             suspect.envelope.refusal = blame.refusal_for(suspect.envelope, failure)

@@ -31,7 +31,7 @@ class Child(Watched):
     def __init__(self, settings: Settings, type_name: str) -> None:
         super().__init__(type_name)
         self.start_time = self.stop_time = 0.0
-        self.hopeless: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.fatal_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._settings = settings
         self._log = log.bind(data_type=type_name)
         self._stopping = asyncio.Event()
@@ -51,14 +51,14 @@ class Child(Watched):
         return bool(self._keeper and not self._keeper.done())
 
     def start(self) -> None:
-        if first := self._keeper is None:
+        is_first = self._keeper is None
+        if is_first:
             self._log.info("🚀 Starting the consumer")
         else:
             self._note_restart(RestartKind.REQUESTED, "started with supervisorctl")
         self._stopping.clear()
-        self._keeper = asyncio.create_task(
-            self._keep_running(self._spawn(self._settings.startup_delay if first else 0))
-        )
+        process = self._spawn(self._settings.startup_delay if is_first else 0)
+        self._keeper = asyncio.create_task(self._keep_running(process))
 
     async def stop(self) -> None:
         """Returns once the process is gone."""
@@ -106,8 +106,8 @@ class Child(Watched):
             started, handled = time.monotonic(), self.slot.read().tally.counts.handled
             exit_code = await self._wait_for_exit(process) if process else None
             report = self.slot.read()
-            if report.is_exit_fatal and not self.hopeless.done():
-                self.hopeless.set_result(report.exit_reason or "")
+            if report.is_exit_fatal and not self.fatal_reason.done():
+                self.fatal_reason.set_result(report.exit_reason or "")
             if report.is_exit_fatal or not self.wanted:
                 self._log.info("🛑 The consumer has stopped")
                 return

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -30,6 +30,11 @@ _SUMMED_FIELDS = (
 )
 
 
+class _Usage(NamedTuple):
+    memory_bytes: int | None = None
+    cpu_percent: float | None = None
+
+
 class Monitor:
     def __init__(self, settings: Settings, children: Mapping[str, Watched]) -> None:
         self.children = children
@@ -40,7 +45,7 @@ class Monitor:
             name: Pace(self._started_at, child.slot.read().tally.counts.handled)
             for name, child in children.items()
         }
-        self._usage: dict[str, tuple[int, float]] = {}
+        self._usage: dict[str, _Usage] = {}
         self._parent = psutil.Process()
 
     @property
@@ -53,10 +58,7 @@ class Monitor:
             for name, child in self.children.items():
                 self._measure(name, child.process if child.has_queue else None)
                 seen = self._observe(child)
-                work_waits = seen.report.subscribed and bool(
-                    seen.pid and (seen.backlog or seen.report.in_flight)
-                )
-                self._paces[name].add(seen.now, seen.report.tally.counts.handled, work_waits=work_waits)
+                self._paces[name].add(seen.now, seen.report.tally.counts.handled, work_waits=seen.work_waits)
             await asyncio.sleep(1)
 
     def statuses(self) -> dict[str, Status]:
@@ -68,7 +70,6 @@ class Monitor:
     def health(self) -> dict[str, Any]:
         statuses = self.statuses()
         busy = [name for name, status in statuses.items() if status.state in (State.WORKING, State.SLOW)]
-        memory_bytes, cpu_percent = self._usage.get("parent", (None, None))
         return {
             **self._heading(statuses),
             "current_task": f"Processing {', '.join(busy)}" if busy else None,
@@ -83,7 +84,7 @@ class Monitor:
                 | ({"last_restart": status.recent_restarts[0]} if status.recent_restarts else {})
                 for name, status in statuses.items()
             },
-            "parent": {"pid": self._parent.pid, "memory_bytes": memory_bytes, "cpu_percent": cpu_percent},
+            "parent": {"pid": self._parent.pid, **self._usage.get("parent", _Usage())._asdict()},
         }
 
     def progress(self) -> dict[str, Any]:
@@ -122,10 +123,10 @@ class Monitor:
     def _measure(self, name: str, process: psutil.Process | None) -> None:
         if process:
             with suppress(psutil.Error):
-                self._usage[name] = process.memory_info().rss, process.cpu_percent()
+                self._usage[name] = _Usage(process.memory_info().rss, process.cpu_percent())
 
     def _observe(self, child: Watched) -> Observation:
-        memory_bytes, cpu_percent = self._usage.get(child.name, (None, None))
+        usage = self._usage.get(child.name, _Usage())
         report, now = child.slot.read(), time.monotonic()
         return Observation(
             name=child.name,
@@ -144,8 +145,8 @@ class Monitor:
             refreshed=child.declared,
             restarts=child.restart_counts.total(),
             recent_restarts=list(child.recent_restarts),
-            memory_bytes=memory_bytes,
-            cpu_percent=cpu_percent,
+            memory_bytes=usage.memory_bytes,
+            cpu_percent=usage.cpu_percent,
         )
 
 

@@ -60,6 +60,10 @@ class Observation:
         return None
 
     @property
+    def work_waits(self) -> bool:
+        return bool(self.pid and self.report.subscribed and (self.backlog or self.report.in_flight))
+
+    @property
     def dead_letters(self) -> int | None:
         """Those that wait in the dead-letter queue now."""
         if not self.has_queue:

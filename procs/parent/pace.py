@@ -16,6 +16,11 @@ class _Sample(NamedTuple):
     handled: int
 
 
+def _rate_between(earlier: _Sample, later: _Sample) -> float:
+    seconds = later.at - earlier.at
+    return (later.handled - earlier.handled) / seconds if seconds else 0.0
+
+
 class Pace:
     def __init__(self, now: float, handled: int = 0) -> None:
         self._samples = deque([_Sample(now, handled)], maxlen=HISTORY_SECONDS + 1)
@@ -29,19 +34,15 @@ class Pace:
         self._samples.append(_Sample(now, handled))
 
     def rate(self, samples: int = _RATE_SECONDS) -> float:
-        (then, before), (now, handled) = (
-            self._samples[-min(samples + 1, len(self._samples))],
-            self._samples[-1],
-        )
-        return (handled - before) / (now - then) if now > then else 0.0
+        earlier = self._samples[-min(samples + 1, len(self._samples))]
+        return _rate_between(earlier, self._samples[-1])
 
     def history(self) -> list[tuple[float, float]]:
         """Seconds ago and records a second, oldest first."""
         now = self._samples[-1].at
         return [
-            (round(now - at, 1), round((handled - before) / (at - then), 1))
-            for (then, before), (at, handled) in pairwise(self._samples)
-            if at > then
+            (round(now - later.at, 1), round(_rate_between(earlier, later), 1))
+            for earlier, later in pairwise(self._samples)
         ]
 
     @property

@@ -37,7 +37,7 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
         log.warning("⚠️ Check a setting", reason=warning)
     children = {name: Child(settings, name) for name in settings.data_types}
     for child in children.values():
-        child.hopeless.add_done_callback(lambda _: ending.set())
+        child.fatal_reason.add_done_callback(lambda _: ending.set())
         child.start()
     monitor = Monitor(settings, children)
 
@@ -61,7 +61,9 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
         await asyncio.gather(*(child.stop() for child in children.values()))
         finished.set()
 
-    reason = next((child.hopeless.result() for child in children.values() if child.hopeless.done()), None)
+    reason = next(
+        (child.fatal_reason.result() for child in children.values() if child.fatal_reason.done()), None
+    )
     if reason:
         log.critical("⛔ Cannot go on", reason=reason)
     else:

@@ -1,6 +1,7 @@
 """One type's entry in `/progress`: a pure function of what the parent can see."""
 
 from collections import defaultdict
+from enum import StrEnum
 
 from msgspec import Struct, structs
 
@@ -11,10 +12,17 @@ from procs.parent.progress import outlook
 from procs.parent.watched import Restart
 from procs.runtime.board import Refusal, State
 
+_AFTER_DECLARATION_FAILED = "Messages may be getting lost: `check` says what to mend."
 _FIRST_STEP = (
     "Nothing has been imported yet. Start the pipeline's extractor, or run `brainztableinator load FOLDER`"
     " on a downloaded dump, or let `brainztableinator sync` fetch one."
 )
+
+
+class Health(StrEnum):
+    HEALTHY = "healthy"
+    STARTING = "starting"
+    UNHEALTHY = "unhealthy"
 
 
 class Remark(Struct):
@@ -74,9 +82,7 @@ def describe(seen: Observation) -> Status:
     return Status(
         state=condition.state,
         reason="; ".join(dict.fromkeys(filter(None, [condition.reason, *problems]))) or None,
-        next_step="Messages may be getting lost: `check` says what to mend."
-        if problems
-        else condition.next_step,
+        next_step=_AFTER_DECLARATION_FAILED if problems else condition.next_step,
         tone=Tone.BAD if problems else condition.tone,
         notes=notes_on(seen),
         healthy=condition.is_healthy and not problems,
@@ -118,20 +124,21 @@ def remarks(statuses: dict[str, Status]) -> list[Remark]:
             types_by_note[note].append(name)
     found = [Remark(note.tone, note.text, names) for note, names in types_by_note.items()]
     found.sort(key=lambda remark: -list(Tone).index(remark.tone))
-    if all(
-        each.imports_are_known and not (each.imports or each.backlog) and each.active
-        for each in statuses.values()
-    ):
+    if all(map(_awaits_first_import, statuses.values())):
         found.append(Remark(Tone.QUIET, _FIRST_STEP, []))
     return found
 
 
-def overall(statuses: list[Status]) -> str:
+def _awaits_first_import(status: Status) -> bool:
+    return status.active and status.imports_are_known and not (status.imports or status.backlog)
+
+
+def overall(statuses: list[Status]) -> Health:
     unwell = [status for status in statuses if not status.healthy]
     if not unwell:
-        return "healthy"
+        return Health.HEALTHY
     is_starting = all(
         status.state is State.MIGRATING or (status.state is State.STARTING and not status.reason)
         for status in unwell
     )
-    return "starting" if is_starting else "unhealthy"
+    return Health.STARTING if is_starting else Health.UNHEALTHY

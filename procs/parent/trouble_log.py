@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from procs.parent.monitor import Monitor
@@ -27,34 +28,37 @@ class _Trouble(NamedTuple):
 
 async def log_trouble(monitor: Monitor) -> None:
     known: set[_Trouble] = set()
-    losses: dict[str, int] = defaultdict(int)
+    lost_connections: dict[str, int] = defaultdict(int)
     while True:
         await asyncio.sleep(_INTERVAL_SECONDS)
-        current: dict[_Trouble, list[str]] = defaultdict(list)
-        for name, status in monitor.statuses().items():
-            tally = monitor.children[name].slot.read().tally
-            if tally.lost_connections > losses[name] and tally.last_loss != status.reason:
-                current[_Trouble(_BROKER_LOST, tally.last_loss)].append(name)
-            losses[name] = tally.lost_connections
-            if event := _EVENTS.get(status.state):
-                current[_Trouble(event, status.reason, status.next_step)].append(name)
-        if not current and (reason := monitor.probes.failures.get(Dependency.BROKER)):
-            current[_Trouble("🧭 Could not refresh the topology", reason)] = list(monitor.children)
-
+        current = _find_troubles(monitor, lost_connections)
         for trouble in current.keys() - known:
-            names = current[trouble]
-            write = log.info if trouble.event == _EVENTS[State.STANDBY] else log.warning
-            data_type = names[0] if len(names) == 1 else "all"
-            write(
-                trouble.event,
-                data_type=data_type,
-                types=names,
-                reason=trouble.reason,
-                next_step=trouble.next_step,
-            )
-        was_waiting, is_waiting = (
-            any(t.event == _EVENTS[State.WAITING] for t in each) for each in (known, current)
-        )
-        if was_waiting and not is_waiting:
+            _log(trouble, current[trouble])
+        if _has_outage(known) and not _has_outage(current):
             log.info("✅ No longer waiting")
         known = set(current)
+
+
+def _find_troubles(monitor: Monitor, lost_connections: dict[str, int]) -> dict[_Trouble, list[str]]:
+    """Each with the types that have it. Brings `lost_connections` up to date."""
+    found: dict[_Trouble, list[str]] = defaultdict(list)
+    for name, status in monitor.statuses().items():
+        tally = monitor.children[name].slot.read().tally
+        if tally.lost_connections > lost_connections[name] and tally.last_loss != status.reason:
+            found[_Trouble(_BROKER_LOST, tally.last_loss)].append(name)
+        lost_connections[name] = tally.lost_connections
+        if event := _EVENTS.get(status.state):
+            found[_Trouble(event, status.reason, status.next_step)].append(name)
+    if not found and (reason := monitor.probes.failures.get(Dependency.BROKER)):
+        found[_Trouble("🧭 Could not refresh the topology", reason)] = list(monitor.children)
+    return found
+
+
+def _has_outage(troubles: Iterable[_Trouble]) -> bool:
+    return any(each.event == _EVENTS[State.WAITING] for each in troubles)
+
+
+def _log(trouble: _Trouble, names: list[str]) -> None:
+    write = log.info if trouble.event == _EVENTS[State.STANDBY] else log.warning
+    data_type = names[0] if len(names) == 1 else "all"
+    write(trouble.event, data_type=data_type, types=names, reason=trouble.reason, next_step=trouble.next_step)

@@ -55,6 +55,7 @@ def die_with_parent() -> None:
 
 def become_worker() -> None:
     die_with_parent()
+    bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # these are for the parent to answer
 

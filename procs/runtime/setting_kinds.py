@@ -54,9 +54,11 @@ def positive_seconds(text: str) -> float:
 
 
 def switch(text: str) -> bool:
-    if text.lower() not in (on := ("true", "yes", "on", "1")) + ("false", "no", "off", "0"):
-        raise ValueError("true or false")
-    return text.lower() in on
+    if text.lower() in ("true", "yes", "on", "1"):
+        return True
+    if text.lower() in ("false", "no", "off", "0"):
+        return False
+    raise ValueError("true or false")
 
 
 def log_level(text: str) -> str:

@@ -1,1 +1,1 @@
-"""The logic of the commands that examine a set-up: check and verify."""
+"""The logic of the commands that look after a set-up: check, migrate and verify."""

@@ -83,10 +83,8 @@ async def _check_broker(settings: Settings) -> list[Result]:
             if problems:
                 outcome, detail = Outcome.FAILED, "; ".join(problems)
             elif missing:
-                outcome, detail = (
-                    Outcome.WARNING,
-                    f"{missing[-1]} is missing; `run` or `publish` will declare it",
-                )
+                outcome = Outcome.WARNING
+                detail = f"{missing[-1]} is missing; `run` or `publish` will declare it"
             else:
                 outcome, detail = Outcome.OK, "exchanges and queues are as they should be"
             results.append(Result(f"topology of {name}", outcome, detail))

@@ -13,6 +13,7 @@ def migrate_all(database: Database, *, adds_catalogue: bool) -> list[str]:
     with database.reading() as connection:
         with_catalogue = adds_catalogue or schema.has_catalogue(connection)
     applied = schema.bring_up_to_date(database, with_catalogue=with_catalogue)
-    for data_type in ALL_TYPES.values() if with_catalogue else ():
-        retrying_contention(partial(indexes.build, database, indexes.missing(database, data_type)))
+    if with_catalogue:
+        for data_type in ALL_TYPES.values():
+            retrying_contention(partial(indexes.build, database, indexes.missing(database, data_type)))
     return applied

@@ -15,7 +15,7 @@ _MOST_PROCESSES = 4
 
 
 @dataclass
-class Job:
+class VerifyJob:
     settings: Settings
     subject: DataType | str  # a type's records, or the orphans in a table
     repair: bool
@@ -23,7 +23,7 @@ class Job:
 
 @dataclass
 class Finding:
-    job: Job
+    job: VerifyJob
     page: Page | None = None  # of a type
     orphans: int = 0  # of a table
 
@@ -35,7 +35,7 @@ def verify_all(
     subjects: list[Sequence[DataType | str]] = [data_types, orphan_tables]
     with fork_server(__name__):
         for stage in subjects:
-            jobs = [Job(settings, subject, repair) for subject in stage]
+            jobs = [VerifyJob(settings, subject, repair) for subject in stage]
             for first in range(0, len(jobs), _MOST_PROCESSES):
                 for finding in side_by_side(_verify, jobs[first : first + _MOST_PROCESSES]):
                     if isinstance(finding, Failure):
@@ -43,7 +43,7 @@ def verify_all(
                     yield finding
 
 
-def _verify(job: Job, emit: Emit) -> None:
+def _verify(job: VerifyJob, emit: Emit) -> None:
     with open_database(job.settings) as database:
         if isinstance(job.subject, str):
             emit(Finding(job, orphans=orphans.verify(database, job.subject, repair=job.repair)))

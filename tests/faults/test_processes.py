@@ -89,12 +89,12 @@ def test_the_parent_works_as_pid_1_and_outlives_its_fork_server(site):
     namespace += ["--pid", "--fork", "--mount-proc", "--kill-child"]
     need(subprocess.run([*namespace, "true"]).returncode == 0, "PID namespaces")
     service = site.start(command=[*namespace, BIN / "brainztableinator", "run"])
-    parent = service.family()[1]
+    parent, processes = service.family()[1], len(service.family())
     assert service.health()["parent"]["pid"] == 1
     next(child for child in parent.children() if child.children()).kill()
     eventually(lambda: service.progress()["totals"]["restarts"] == 4)
     service.wait_for("healthy")
-    eventually(lambda: len(service.family()) == len(alive(service.family())) == 8)
+    eventually(lambda: len(service.family()) == len(alive(service.family())) == processes)
     site.publish("labels", records(3))
     site.assert_exact()
     parent.terminate()

@@ -113,12 +113,10 @@ def test_an_older_dump_is_refused_before_anything_is_written(site, editions):
     assert row_versions(site) == before
     assert load(site, editions[1], editions[0], "--type", "labels")["types"]["labels"]["was_loaded_before"]
     load(site, editions[0], "--allow-older")
-    assert (
-        site.value(
-            "SELECT newest_dump ->> 'sequence' FROM musicbrainz.ingest_types WHERE data_type = 'labels'"
-        )
-        == "190000"
-    )
+    model = CatalogueModel()
+    model.read("label", editions.content[1].entities("label"))
+    model.read_edition(editions.content[0])
+    assert_exact(site, model)
 
 
 def test_a_bad_line_costs_only_itself_and_is_named_wherever_its_block_begins(site):

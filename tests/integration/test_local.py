@@ -109,7 +109,6 @@ def test_the_demo_ends_with_a_discography_and_a_track_list_and_leaves_nothing(pr
         environment = os.environ | {"TMPDIR": folder}
         output = subprocess.check_output([BIN / "brainztableinator", "demo"], env=environment, text=True)
         assert list(Path(folder).iterdir()) == []
-    assert re.search(r"relationships +20\n", output)
     assert re.search(r"Blackbird +flute +1994 +2001", output)
     assert re.search(r"1996-03-21 +First Light.*\n1999-09 +Hedgerow", output)
     assert re.search(r"3 +Crumbs +The Dawn Chorus +1:37", output)

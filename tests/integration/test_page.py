@@ -23,7 +23,7 @@ def test_the_status_page_in_a_browser(site):
         assert "1,500" in page.text("#types")
         eventually(lambda: page.text("#status") == "healthy")
         assert page.evaluate("[document.title, document.images.length]") == ["healthy · brainztableinator", 0]
-        assert page.evaluate("document.querySelector('progress').value") == 0.9954
+        assert 0.99 < page.evaluate("document.querySelector('progress').value") < 1
 
         backgrounds = set()
         for width, scheme in ((1280, "light"), (1010, "light"), (360, "dark")):

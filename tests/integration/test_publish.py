@@ -105,7 +105,8 @@ def test_a_bad_line_and_a_record_too_large_for_the_broker_cost_no_other(private_
     (site.folder / "labels.jsonl").write_bytes(b"\n".join(map(encode, lines)))
     report = site.command("publish", "labels.jsonl", status=1).stderr
     assert "labels.jsonl, line 2: not valid JSON" in report
-    assert f"labels.jsonl, line 3 ({mbid(2)}): its 134,217,8" in report
+    assert f"labels.jsonl, line 3 ({mbid(2)})" in report
+    assert "raise max_message_size" in report
     *labels, file_end, _ = queued(site, "labels")
     assert ({each["name"] for each in labels}, file_end["total_processed"]) == ({"Name 1", "Name 3"}, 2)
 

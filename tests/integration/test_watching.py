@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.messages import extraction_complete, file_complete, records
 from tests.support.needs import program
 from tests.support.site import BIN, ROOT
+from tests.support.waiting import eventually
 
 
 def series(service):
@@ -34,7 +35,7 @@ def test_status_shows_the_figures_of_progress_and_the_reason_for_trouble(site):
     assert re.search(r"labels +idle +no import yet", site.command("status").stdout)
     site.publish("labels", [*records(1234), b"bad"])
     service.wait_until("labels", inserted=1234, dead_lettered=1, backlog=0)
-    assert re.search(r" 1,234 +0 +0 +1 +0 +\d+ MB", site.command("status").stdout)
+    eventually(lambda: re.search(r" 1,234 +0 +0 +1 +0 +\d+ MB", site.command("status").stdout))
     assert json.loads(site.command("status", "--json").stdout)["totals"]["inserted"] == 1234
     with site.locked("labels"):
         site.publish("labels", records(5))

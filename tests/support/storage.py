@@ -8,7 +8,7 @@ from db.model.versions import DumpVersion
 from db.retrying import retrying_contention
 from db.writer import Manner
 from procs.broker import headers as amqp_headers
-from procs.consumer.deliveries import Reader, identify
+from procs.consumer.deliveries import DeliveryReader, identify
 from procs.consumer.storage import UNQUEUED_ENTITIES
 from procs.ingest.ingest import Ingest
 from procs.ingest.job import Job
@@ -90,5 +90,5 @@ class Storage:
 
 
 def _delivery(message, redelivered, headers):
-    identify(delivery := Reader().read(0, redelivered, headers, encode(message)))
+    identify(delivery := DeliveryReader().read(0, redelivered, headers, encode(message)))
     return delivery

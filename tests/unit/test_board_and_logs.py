@@ -43,7 +43,7 @@ def test_the_commonest_reason_stays_on_the_list():
     for reason in ["common"] * 50 + [f"rare {number}" for number in range(13)]:
         tally.add_refusal(reason, None, 0)
     counts = {each.reason: each.count for each in tally.refusals}
-    assert (counts["common"], counts["rare 12"], len(counts)) == (50, 1, 12)
+    assert (counts["common"], counts["rare 12"], "rare 0" in counts) == (50, 1, False)
 
 
 def test_long_lines_from_several_processes_stay_whole_in_a_pipe():

@@ -3,7 +3,7 @@
 import pytest
 
 from db.model.imports import Import, ImportState
-from procs.consumer.deliveries import Reader, identify
+from procs.consumer.deliveries import DeliveryReader, identify
 from procs.consumer.inbox import BATCH_BYTES, Inbox
 from procs.consumer.shift import should_disconnect
 from procs.parent.child import restart_delay
@@ -19,7 +19,7 @@ DATABASE = Dependency.DATABASE
 def inbox_with(messages, at=100.0, is_redelivered=False):
     inbox = Inbox(batch_size=3, flush_interval=2)
     for message in messages:
-        identify(delivery := Reader().read(0, is_redelivered, None, encode(message)))
+        identify(delivery := DeliveryReader().read(0, is_redelivered, None, encode(message)))
         delivery.received_at = at
         inbox.add(delivery)
     return inbox

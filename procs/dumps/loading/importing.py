@@ -1,31 +1,27 @@
 """One import of a load, from taking its type's turn to its verdict."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from db import indexes, ordering
-from db.connection import Database
 from db.imports import ledger, markers, pruning, verdicts
 from db.imports.markers import Ending
 from db.lease import HolderKind, Lease
 from db.model.envelopes import Counts, Label
 from db.model.messages import Marker
-from db.model.tables import Table
 from db.writer import Manner
 from procs.dumps.content import Content, opened
 from procs.dumps.events import BadLines, Finished, Notice, Progress, Pruned
 from procs.dumps.loading import planning
 from procs.dumps.loading.dispatch import Dispatch
-from procs.dumps.loading.options import LoadOptions
+from procs.dumps.loading.lane import Lane
 from procs.dumps.loading.persistence import persist
 from procs.dumps.loading.tasks import Destination
 from procs.dumps.loading.turn import Turn
-from procs.dumps.loading.watch import Watch
-from procs.dumps.loading.workers import Workers
 from procs.dumps.reader import Reader
-from procs.dumps.sources import Parts
+from procs.dumps.sources import ImportFiles
 from procs.runtime.errors import Failure
 
 T = TypeVar("T")
@@ -33,42 +29,21 @@ T = TypeVar("T")
 _MOST_EXAMPLES = 10
 
 
-@dataclass
-class Lane:
-    """What imports that run one after another share."""
-
-    options: LoadOptions
-    workers: Workers
-    watch: Watch
-    new_database: Callable[[], Database]
-    unwritten_entities: set[str]  # all lanes share it, and take out each type as they begin it
-
-    def __post_init__(self) -> None:
-        self.database = self.new_database()
-        self.turn_database = self.new_database()
-
-    def analyze(self, tables: list[Table]) -> None:
-        stale = persist(
-            partial(indexes.with_stale_statistics, self.database, tables), "", self.watch.note_outage
-        )
-        self.workers.do_chores("", [partial(indexes.analyze, table=table) for table in stale])
-
-
 class Importer:
-    def __init__(self, lane: Lane, parts: Parts) -> None:
+    def __init__(self, lane: Lane, files: ImportFiles) -> None:
         self._lane = lane
         self._options = lane.options
         self._database = lane.database
-        self._emit = lane.watch.emit
-        self._parts = parts
-        self._data_type = parts.data_type
-        self._lease = Lease(parts.data_type, HolderKind.LOAD)
+        self._emit = lane.reporting.emit
+        self._files = files
+        self._data_type = files.data_type
+        self._lease = Lease(files.data_type, HolderKind.LOAD)
         self._manner = Manner(rewrite=lane.options.rewrite)
         self._label: Label | None = None
         self._why_partial: str | None = None
         self._was_out_of_order = False
         self._expected: int | None = None
-        self._finished = Finished(parts.data_type, records=0)
+        self._finished = Finished(files.data_type, records=0)
 
     def run(self) -> None:
         if self._options.dry_run:
@@ -77,7 +52,9 @@ class Importer:
             return
         lane = self._lane
         if not self._is_done_already():
-            turn = Turn(self._lease, lane.turn_database, lane.new_database, self._say, lane.watch.note_outage)
+            turn = Turn(
+                self._lease, lane.turn_database, lane.new_database, self._say, lane.reporting.note_outage
+            )
             with turn.taken(self._database):
                 if not self._is_done_already():  # by another load, while we waited for our turn
                     lane.unwritten_entities.discard(self._data_type.entity)
@@ -87,16 +64,18 @@ class Importer:
         if self._options.prune and pruning.is_due(self._data_type, self._finished.entry):
             outcome = self._persist(partial(pruning.prune, self._database, self._data_type))
             self._emit(Pruned(self._data_type, outcome.removed, outcome.problem))
-        self._persist(partial(self._lane.watch.look, self._database, self._data_type))
+        self._persist(partial(self._lane.reporting.look, self._database, self._data_type))
 
     def _is_done_already(self) -> bool:
-        if done := self._persist(partial(planning.as_finished, self._database, self._parts, self._options)):
+        if done := self._persist(partial(planning.as_finished, self._database, self._files, self._options)):
             self._finished = done
             self._build_indexes()  # if someone has dropped one
         return done is not None
 
     def _import(self, *, in_order: bool) -> None:
-        if self._options.with_catalogue:
+        if self._manner.rewrite:
+            self._build_indexes()  # it deletes every entity's child rows, and must be able to find them
+        elif self._options.with_catalogue:
             are_empty = self._persist(partial(indexes.prepare_for_load, self._database, self._data_type))
             self._manner = replace(self._manner, children_began_empty=are_empty)
         try:
@@ -114,23 +93,23 @@ class Importer:
         entry = self._finished.entry
         if not (entry and entry.extra_copies and self._was_out_of_order):
             return
-        if not all(source.identity for source in self._parts.sources):
+        if not all(source.identity for source in self._files.sources):
             raise Failure(
-                f"{self._parts.sources[0]} holds some MBIDs more than once, and their last lines may not have"
+                f"{self._files.sources[0]} holds some MBIDs more than once, and their last lines may not have"
                 " won: save it as a file, and load that."
             )
         self._say(f"{self._data_type.name}: some MBIDs come more than once, so it is read again, in order")
         first = self._finished
         self._label, self._finished = None, Finished(self._data_type, records=0)
-        self._manner = replace(self._manner, rewrite=True)
-        self._emit = lambda event: None if isinstance(event, BadLines) else self._lane.watch.emit(event)
+        self._manner = Manner(rewrite=True)
+        self._emit = lambda event: None if isinstance(event, BadLines) else self._lane.reporting.emit(event)
         self._import(in_order=True)
         self._finished.counts = first.counts
 
     def _read_all(self, *, in_order: bool) -> None:
         limit = self._options.limit
         bytes_before = 0
-        for source in self._parts.sources:
+        for source in self._files.sources:
             if limit != 0:
                 with opened(source) as content:
                     self._label = self._label or self._begin(content)
@@ -150,7 +129,7 @@ class Importer:
             if not label.allow_older and (newer := ordering.newer_dump(connection, self._data_type, label)):
                 raise planning.too_old(content.source, label.version, newer)
             markers.import_for(connection, self._data_type, label)
-        self._lane.watch.look(self._database, self._data_type)
+        self._lane.reporting.look(self._database, self._data_type)
 
     def _read(self, content: Content, limit: int | None, bytes_before: int, *, in_order: bool) -> int | None:
         """Returns what is left of the limit."""
@@ -164,12 +143,12 @@ class Importer:
         for result in dispatch.results(in_order=in_order):
             finished.records += result.records
             finished.counts += result.counts + Counts(dead_lettered=len(result.bad_lines))
-            if self._parts.size and (done := bytes_before + content.position):
-                self._expected = options.limit or finished.records * self._parts.size // done or None
+            if self._files.size and (done := bytes_before + content.position):
+                self._expected = options.limit or finished.records * self._files.size // done or None
             with_skipped_items = (with_skipped_items + result.with_skipped_items)[:_MOST_EXAMPLES]
             if result.bad_lines:
                 self._emit(BadLines(source, result.bad_lines))
-            self._lane.watch.add(self._data_type, result, self._expected)
+            self._lane.reporting.add(self._data_type, result, self._expected)
             self._emit(Progress(source, content.position, finished.records - records_before))
         self._emit(Progress(source, content.position, finished.records - records_before, is_done=True))
         self._was_out_of_order |= dispatch.was_out_of_order
@@ -193,13 +172,13 @@ class Importer:
         if self._options.with_catalogue:
             missing = self._persist(partial(indexes.missing, self._database, self._data_type))
             chores = [partial(indexes.build, wanted=[index]) for index in missing]
-            self._lane.workers.do_chores(self._data_type.name, chores)
+            self._lane.workers.do_chores(chores, self._data_type.name)
 
     def _end(self) -> None:
         finished, data_type = self._finished, self._data_type
         marker = Marker("file_complete", finished.records, partial=self._why_partial is not None)
         is_clean = not finished.counts.dead_lettered
-        identity = planning.identity(self._parts, self._options) if is_clean else None
+        identity = planning.identity(self._files, self._options) if is_clean else None
         with self._lease.writing(self._database) as connection:
             markers.apply(
                 connection,
@@ -217,7 +196,7 @@ class Importer:
             finished.entry = ledger.find(connection, data_type, self._label)
 
     def _persist(self, job: Callable[[], T]) -> T:
-        return persist(job, self._data_type.name, self._lane.watch.note_outage)
+        return persist(job, self._lane.reporting.note_outage, self._data_type.name)
 
     def _say(self, text: str) -> None:
         self._emit(Notice(text))

@@ -2,22 +2,23 @@
 
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from db import schema
-from db.model.data_types import RECORDINGS
+from db.model.data_types import RECORDINGS, DataType
 from db.model.tables import LINKS, RELATIONSHIPS
 from procs.dumps.events import Event, Notice
 from procs.dumps.loading import planning
-from procs.dumps.loading.importing import Importer, Lane
+from procs.dumps.loading.importing import Importer
+from procs.dumps.loading.lane import Lane
 from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.persistence import persist
-from procs.dumps.loading.watch import Watch
+from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
-from procs.dumps.sources import Parts, Source, as_dumps
+from procs.dumps.sources import ImportFiles, Source, as_dumps
 from procs.ingest.pool import connection_limit
 from procs.runtime.board import State
 from procs.runtime.database import new_database, open_database
@@ -32,10 +33,10 @@ _LANES = 2
 class Loader:
     """Its workers come from the fork server, which must be running."""
 
-    def __init__(self, settings: Settings, options: LoadOptions, watch: Watch) -> None:
+    def __init__(self, settings: Settings, options: LoadOptions, reporting: Reporting) -> None:
         self._settings = settings
         self._options = options
-        self._watch = watch
+        self._reporting = reporting
         self._lanes: list[Lane] = []
         self._unwritten_entities: set[str] = set()
         self._is_over = False
@@ -48,14 +49,14 @@ class Loader:
         if not self._options.dry_run:
             with open_database(self._settings, any_version=True) as database:
                 for name in schema.bring_up_to_date(database, with_catalogue=self._options.with_catalogue):
-                    self._watch.emit(Notice(f"Applied {name}"))
+                    self._reporting.emit(Notice(f"Applied {name}"))
                 connections = connection_limit(database) // 2  # the rest are for a service and for readers
             lane_count = _LANES if connections >= 3 * _LANES else 1
             worker_count = max(min(worker_count, connections - 2 * lane_count), 1)
         with ExitStack() as stack:
             stack.callback(self._close)
             workers = stack.enter_context(
-                closing(Workers(self._settings, worker_count, self._watch.note_outage))
+                closing(Workers(self._settings, worker_count, self._reporting.note_outage))
             )
             self._lanes = [self._new_lane(workers) for _ in range(lane_count)]
             try:
@@ -65,20 +66,14 @@ class Loader:
 
     def load(self, sources: Sequence[Source], *, announces_disk: bool = True) -> Iterator[Event]:
         """Raises Failure, before anything is written, if a dump is too old."""
-        imports = [parts for dump in as_dumps(sources) for parts in dump]
+        imports = [files for dump in as_dumps(sources) for files in dump]
         if not self._options.dry_run:
-            imports = persist(partial(self._plan, imports, announces_disk), "", self._watch.note_outage)
-        # Each type's imports stay in their order. The largest type starts first, as it ends last. Recordings
-        # come last, since the other types write their relationships faster while there are none.
-        by_type = [
-            [each for each in imports if each.data_type is kind] for kind in {p.data_type for p in imports}
-        ]
-        by_type.sort(key=lambda group: (group[0].data_type is RECORDINGS, -(group[0].size or 0)))
-        waiting = deque(by_type)
+            imports = persist(partial(self._plan, imports, announces_disk), self._reporting.note_outage)
+        waiting = deque(_by_type_in_starting_order(imports))
         for lane in self._lanes:
             threading.Thread(target=self._work, args=(lane, waiting), daemon=True).start()
         for _ in self._lanes:
-            while event := self._watch.events.get():
+            while event := self._reporting.events.get():
                 yield event
         if self._crash:
             raise self._crash
@@ -87,22 +82,22 @@ class Loader:
 
     def _new_lane(self, workers: Workers) -> Lane:
         make = partial(new_database, self._settings)
-        return Lane(self._options, workers, self._watch, make, self._unwritten_entities)
+        return Lane(self._options, workers, self._reporting, make, self._unwritten_entities)
 
-    def _plan(self, imports: list[Parts], announces_disk: bool) -> list[Parts]:
+    def _plan(self, imports: list[ImportFiles], announces_disk: bool) -> list[ImportFiles]:
         database = self._lanes[0].database
         current = planning.without_outdated(database, imports, self._options)
-        for parts in imports:
-            if parts not in current:
-                self._watch.emit(Notice(f"Leaving out {parts.sources[0]}: a newer dump is stored."))
+        for files in imports:
+            if files not in current:
+                self._reporting.emit(Notice(f"Leaving out {files.sources[0]}: a newer dump is stored."))
         empty = planning.empty_entities(database)
         self._unwritten_entities.clear()
         self._unwritten_entities.update(empty)
         if announces_disk and self._options.limit is None:
-            self._watch.emit(Notice(_disk_notice(planning.disk_needed(current, empty, self._options))))
+            self._reporting.emit(Notice(_disk_notice(planning.disk_needed(current, empty, self._options))))
         return current
 
-    def _work(self, lane: Lane, waiting: deque[list[Parts]]) -> None:
+    def _work(self, lane: Lane, waiting: deque[list[ImportFiles]]) -> None:
         try:
             while not self._is_over:
                 try:
@@ -113,23 +108,35 @@ class Loader:
         except Exception as crash:
             self._crash = crash
         finally:
-            self._watch.events.put(None)
+            self._reporting.events.put(None)
 
-    def _import_type(self, lane: Lane, imports: list[Parts]) -> None:
+    def _import_type(self, lane: Lane, imports: list[ImportFiles]) -> None:
         data_type = imports[0].data_type
-        self._watch.enter(data_type, State.WORKING)
+        self._reporting.enter(data_type, State.WORKING)
         try:
-            for parts in imports:
-                Importer(lane, parts).run()
+            for files in imports:
+                Importer(lane, files).run()
         except Failure as failure:
-            self._watch.emit(failure)  # the later dumps of this type build on it, so they wait too
+            self._reporting.emit(failure)  # the later dumps of this type build on it, so they wait too
         finally:
-            self._watch.enter(data_type, State.IDLE)
+            self._reporting.enter(data_type, State.IDLE)
 
     def _close(self) -> None:
         for lane in self._lanes:
             for database in (lane.database, lane.turn_database):
                 database.abandon()
+
+
+def _by_type_in_starting_order(imports: list[ImportFiles]) -> list[list[ImportFiles]]:
+    """The largest type starts first, as it ends last.
+
+    Recordings come last, since the other types write their relationships faster while there are none.
+    """
+    by_type: dict[DataType, list[ImportFiles]] = defaultdict(list)
+    for each in imports:
+        by_type[each.data_type].append(each)
+    order = sorted(by_type, key=lambda kind: (kind is RECORDINGS, -(by_type[kind][0].size or 0)))
+    return [by_type[kind] for kind in order]
 
 
 def _disk_notice(needed: int | None) -> str:

@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Outage:
-    type_name: str
+    type_name: str | None  # None if it is not of one type
     reason: str | None  # None when it is over
 
 
-def persist(job: Callable[[], T], type_name: str, tell: Callable[[Outage], None]) -> T:
+def persist(job: Callable[[], T], tell: Callable[[Outage], None], type_name: str | None = None) -> T:
     """`Replaced` is waited out too: the load's turn comes back when its lost connection has."""
     backoff, told = Backoff(), None
     while True:

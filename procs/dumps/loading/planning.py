@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_128_hexdigest
 
-from db import ordering, orphans
-from db.connection import Database, one_value
+from db import ordering, schema
+from db.connection import Database, has_rows
 from db.imports import ledger
 from db.model.data_types import BY_ENTITY, RELEASES, DataType
 from db.model.envelopes import Counts
@@ -14,7 +14,7 @@ from db.model.records import MAPPING_VERSION
 from db.model.versions import DumpVersion
 from procs.dumps.events import Finished
 from procs.dumps.loading.options import LoadOptions
-from procs.dumps.sources import Parts
+from procs.dumps.sources import ImportFiles
 from procs.dumps.translate import CATALOGUE_VERSION
 from procs.runtime.errors import Failure
 
@@ -32,7 +32,9 @@ def too_old(source: object, version: DumpVersion | None, newer: DumpVersion) -> 
     )
 
 
-def without_outdated(database: Database, imports: Sequence[Parts], options: LoadOptions) -> list[Parts]:
+def without_outdated(
+    database: Database, imports: Sequence[ImportFiles], options: LoadOptions
+) -> list[ImportFiles]:
     """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
     if options.allow_older:
         return list(imports)
@@ -41,35 +43,35 @@ def without_outdated(database: Database, imports: Sequence[Parts], options: Load
             ordering.newer_dump(connection, each.data_type, options.new_label(each.version))
             for each in imports
         ]
-    current = [parts for parts, dump in zip(imports, newer, strict=True) if dump is None]
-    for parts, dump in zip(imports, newer, strict=True):
-        if dump and not any(each.data_type is parts.data_type for each in current):
-            raise too_old(parts.sources[0], parts.version, dump)
+    current = [files for files, dump in zip(imports, newer, strict=True) if dump is None]
+    for files, dump in zip(imports, newer, strict=True):
+        if dump and not any(each.data_type is files.data_type for each in current):
+            raise too_old(files.sources[0], files.version, dump)
     return current
 
 
-def identity(parts: Parts, options: LoadOptions) -> str | None:
+def identity(files: ImportFiles, options: LoadOptions) -> str | None:
     """The same for two loads only if they would write the same."""
-    sources = [source.identity for source in parts.sources]
+    sources = [source.identity for source in files.sources]
     if None in sources or options.limit is not None:
         return None
     manner = (options.with_catalogue, options.scope.value, MAPPING_VERSION, CATALOGUE_VERSION)
     return xxh3_128_hexdigest(ascii((sources, manner)).encode())
 
 
-def as_finished(database: Database, parts: Parts, options: LoadOptions) -> Finished | None:
+def as_finished(database: Database, files: ImportFiles, options: LoadOptions) -> Finished | None:
     """If these very files have been loaded, and nothing that they would undo has been written since."""
-    source = identity(parts, options)
+    source = identity(files, options)
     if source is None or options.rewrite:
         return None
-    data_type = parts.data_type
+    data_type = files.data_type
     with database.reading() as connection:
-        done = next(iter(ledger.select(connection, data_type, "source = %s", [source])), None)
+        done = ledger.newest(connection, data_type, "source = %s", [source])
         if not done or done.state not in (*FULL_STATES, ImportState.UPDATE) or done.extra_copies:
             return None
         later = ledger.select(connection, data_type, "id > %s", [done.id], _MOST_LATER_IMPORTS)
-        has_rows = one_value(connection, f"SELECT EXISTS (SELECT FROM {data_type.table})")
-    if not has_rows or not all(_leaves_alone(each, done, options) for each in later):
+        was_emptied = not has_rows(connection, data_type.table)
+    if was_emptied or not all(_leaves_alone(each, done, options) for each in later):
         return None
     records = done.expected or 0
     return Finished(
@@ -89,23 +91,19 @@ def _leaves_alone(later: Import, done: Import, options: LoadOptions) -> bool:
 def empty_entities(database: Database) -> set[str]:
     """The kinds of entity that have no record yet."""
     with database.reading() as connection:
-        stored = [
-            each
-            for each in orphans.stored_types(connection)
-            if one_value(connection, f"SELECT EXISTS (SELECT FROM {each.table})")
-        ]
+        stored = [each for each in schema.stored_types(connection) if has_rows(connection, each.table)]
     return {"genre", *BY_ENTITY} - {each.entity for each in stored}
 
 
-def disk_needed(imports: Sequence[Parts], empty: set[str], options: LoadOptions) -> int | None:
+def disk_needed(imports: Sequence[ImportFiles], empty: set[str], options: LoadOptions) -> int | None:
     """For the types that are loaded for the first time, in bytes. None if one comes from a pipe."""
     by_type: dict[DataType, int] = {}
-    for parts in imports:
-        if parts.data_type.entity in empty:
-            if parts.size is None:
+    for files in imports:
+        if files.data_type.entity in empty:
+            if files.size is None:
                 return None
-            text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in parts.sources)
-            is_mostly_dropped = parts.data_type is RELEASES and not options.with_catalogue
+            text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
+            is_mostly_dropped = files.data_type is RELEASES and not options.with_catalogue
             share = _DISK_A_BYTE[options.with_catalogue] * (_CORE_OF_A_RELEASE if is_mostly_dropped else 1)
-            by_type[parts.data_type] = max(by_type.get(parts.data_type, 0), round(text * share))
+            by_type[files.data_type] = max(by_type.get(files.data_type, 0), round(text * share))
     return sum(by_type.values())

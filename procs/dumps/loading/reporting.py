@@ -15,7 +15,7 @@ from procs.runtime.board import Dependency, Slot, State
 from procs.runtime.reporter import Reporter
 
 
-class Watch:
+class Reporting:
     def __init__(self, data_types: Iterable[DataType]) -> None:
         self.slots = {data_type.name: Slot() for data_type in data_types}
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -56,7 +56,7 @@ class Watch:
 
     def note_outage(self, outage: Outage) -> None:
         """Each reason is told once, however many writers meet it."""
-        reporter = self.reporters.get(outage.type_name)
+        reporter = self.reporters.get(outage.type_name) if outage.type_name else None
         with self._lock:
             if outage.reason is None:
                 if self._outage_reasons:

@@ -47,8 +47,8 @@ class Task:
 class Chore:
     """Other work for a worker's connection, such as building an index."""
 
-    type_name: str
     job: Callable[[Database], None]
+    type_name: str | None
 
 
 @dataclass

@@ -38,8 +38,7 @@ class Turn:
     @contextmanager
     def taken(self, database: Database) -> Iterator[None]:
         """`database` is the caller's own, and is lent to us until the turn is taken."""
-        name = self._lease.data_type.name
-        arguments = (lambda: self._hold(database), name, self._tell)
+        arguments = (lambda: self._hold(database), self._tell, self._lease.data_type.name)
         thread = threading.Thread(target=persist, args=arguments, daemon=True)
         thread.start()
         try:

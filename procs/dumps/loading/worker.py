@@ -33,7 +33,7 @@ class _Worker:
         try:
             if isinstance(work, Task):
                 return self._do_task(work)
-            persist(partial(work.job, self._pool.first), work.type_name, self._tell)
+            persist(partial(work.job, self._pool.first), self._tell, work.type_name)
         except Exception as error:
             error.add_note("".join(traceback.format_tb(error.__traceback__)))  # which does not travel
             return error
@@ -63,7 +63,7 @@ class _Worker:
         for envelopes in run.by_kind():
             batch = Batch(envelopes, destination.label, expected=destination.expected, rewrite=manner.rewrite)
             job = Job(batch, result)
-            persist(partial(ingest.write, job), name, self._tell)
+            persist(partial(ingest.write, job), self._tell, name)
             result.with_skipped_items += job.with_skipped_items
 
 
@@ -107,7 +107,6 @@ def serve(settings: Settings, pipe: Connection) -> None:
     become_worker()
     gc.freeze()
     gc.set_threshold(1_000_000)  # a batch makes many objects and no cycles
-    bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
     worker = _Worker(settings, pipe.send)
     with suppress(EOFError, BrokenPipeError):  # the coordinator has ended
         while True:

@@ -39,9 +39,9 @@ class Workers:
     def submit(self, task: Task) -> Future[Result]:
         return self._request(task)
 
-    def do_chores(self, type_name: str, jobs: Iterable[Callable[[Database], None]]) -> None:
+    def do_chores(self, jobs: Iterable[Callable[[Database], None]], type_name: str | None = None) -> None:
         """Side by side, each on a worker's connection."""
-        for running in [self._request(Chore(type_name, job)) for job in jobs]:
+        for running in [self._request(Chore(job, type_name)) for job in jobs]:
             running.result()
 
     def close(self) -> None:
@@ -71,7 +71,10 @@ class Workers:
                 except (EOFError, OSError):
                     pipe = None
                     answer = Failure("A worker was killed: out of memory? Running this again is safe.")
-                (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
+                if isinstance(answer, Exception):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)
             del request, work, future  # or they would be kept until the next one comes
         if pipe:
             pipe.close()

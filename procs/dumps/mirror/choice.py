@@ -25,21 +25,12 @@ def remember(database: Database, choice: Choice, *, dry_run: bool) -> dict[str, 
     with database.reading() as connection:
         is_migrated = schema.current_version(connection) == schema.CORE.latest_version
         known = mirror.read(connection) if is_migrated else {}
-    with_catalogue = choice.with_catalogue
-    if with_catalogue is None:
-        with_catalogue = all(each.with_catalogue for each in known.values())
-    possible = list((ALL_TYPES if with_catalogue else QUEUE_TYPES).values())
-    gains_catalogue = with_catalogue and not all(each.with_catalogue for each in known.values())
-    had_all_it_could = set(known) == set(QUEUE_TYPES)
-    remembered = (
-        [] if gains_catalogue and had_all_it_could else [each for each in possible if each.name in known]
-    )
-    asks_for_all = len(choice.data_types) == len(ALL_TYPES)
-    data_types = possible if asks_for_all else choice.data_types or remembered or possible
-    if outside := [each.name for each in data_types if each not in possible]:
-        raise UsageError(
-            f"{', '.join(outside)} are part of the catalogue, which is left out: add --catalogue."
-        )
+    had_catalogue = all(each.with_catalogue for each in known.values())
+    with_catalogue = had_catalogue if choice.with_catalogue is None else choice.with_catalogue
+    gains_catalogue = with_catalogue and not had_catalogue
+    # A mirror of all the core's types becomes one of all types.
+    remembered = set() if gains_catalogue and set(known) == set(QUEUE_TYPES) else set(known)
+    data_types = _types_for(choice.data_types, remembered, with_catalogue=with_catalogue)
 
     mirrors = {}
     for data_type in data_types:
@@ -51,3 +42,14 @@ def remember(database: Database, choice: Choice, *, dry_run: bool) -> dict[str, 
         with database.writing() as connection:
             mirror.write(connection, mirrors)
     return mirrors
+
+
+def _types_for(
+    asked_for: Collection[DataType], remembered: Collection[str], *, with_catalogue: bool
+) -> Collection[DataType]:
+    possible = list((ALL_TYPES if with_catalogue else QUEUE_TYPES).values())
+    if len(asked_for) == len(ALL_TYPES):
+        return possible
+    if outside := ", ".join(each.name for each in asked_for if each not in possible):
+        raise UsageError(f"{outside} are part of the catalogue, which is left out: add --catalogue.")
+    return asked_for or [each for each in possible if each.name in remembered] or possible

@@ -48,11 +48,13 @@ class HourlyDumps:
         asked = sorted((packet, name) for name, mirror in mirrors.items() for packet in mirror.awaited)
         found: dict[int, list[Source]] = {}
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            for (packet, _), source in zip(
-                asked, threads.map(lambda each: self._look_for(*each), asked), strict=True
-            ):
-                if source:
-                    found.setdefault(packet, []).append(source)
+            looking = [(packet, threads.submit(self._look_for, packet, name)) for packet, name in asked]
+            try:
+                for packet, look in looking:
+                    if source := look.result():
+                        found.setdefault(packet, []).append(source)
+            finally:
+                threads.shutdown(cancel_futures=True)  # a server that fails one would fail thousands
         return found
 
     def _look_for(self, packet: int, type_name: str) -> Source | None:

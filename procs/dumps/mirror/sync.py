@@ -19,7 +19,7 @@ from procs.dumps.events import Event, Finished, Notice, Pruned
 from procs.dumps.loading.load import Loader
 from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.persistence import persist
-from procs.dumps.loading.watch import Watch
+from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror import hourly
 from procs.dumps.remote import archives_in, read_checksums
 from procs.dumps.sources import Source
@@ -36,14 +36,14 @@ class Round:
         options: LoadOptions,
         database: Database,
         mirrors: dict[str, Mirror],
-        watch: Watch,
+        reporting: Reporting,
     ) -> None:
         self._settings = settings
         self._options = replace(options, with_catalogue=all(each.with_catalogue for each in mirrors.values()))
         self._database = database
         self._mirrors = mirrors
         self._data_types = [ALL_TYPES[name] for name in mirrors]
-        self._watch = watch
+        self._reporting = reporting
         self._cleanup = ExitStack()
 
     def run(self) -> Iterator[Event]:
@@ -54,14 +54,16 @@ class Round:
                     yield from step()
                 except Failure as failure:
                     yield failure
-        for data_type in self._data_types if not self._options.dry_run else ():
-            self._watch.look(self._database, data_type)
-            self._watch.enter(data_type, State.IDLE)
+        if self._options.dry_run:
+            return
+        for data_type in self._data_types:
+            self._reporting.look(self._database, data_type)
+            self._reporting.enter(data_type, State.IDLE)
 
     @cached_property
     def _loader(self) -> Loader:
         """Only a round that has something to load pays for workers. Pruning is ours."""
-        loader = Loader(self._settings, replace(self._options, prune=False), self._watch)
+        loader = Loader(self._settings, replace(self._options, prune=False), self._reporting)
         return self._cleanup.enter_context(loader.running())
 
     def _full_dump(self) -> Iterator[Event]:
@@ -93,11 +95,9 @@ class Round:
         if newer:
             return self._options.allow_older
         loaded = self._last_dump(data_type)
-        return (
-            self._options.rewrite
-            or not (loaded and loaded.dump_version)
-            or loaded.dump_version.is_older_than(latest)
-        )
+        if self._options.rewrite or not (loaded and loaded.dump_version):
+            return True
+        return loaded.dump_version.is_older_than(latest)
 
     def _last_dump(self, data_type: DataType) -> Import | None:
         with self._database.reading() as connection:
@@ -110,8 +110,8 @@ class Round:
             return
         if (whole.vanished or was_behind) and not whole.dump_version.is_older_than(latest):
             prune = partial(pruning.prune, self._database, data_type)
-            outcome = persist(prune, data_type.name, self._watch.note_outage)
-            self._watch.reporters[data_type.name].report.prune_problem = outcome.problem
+            outcome = persist(prune, self._reporting.note_outage, data_type.name)
+            self._reporting.reporters[data_type.name].report.prune_problem = outcome.problem
             yield Pruned(data_type, outcome.removed, outcome.problem)
 
     def _hourly_dumps(self) -> Iterator[Event]:
@@ -128,7 +128,7 @@ class Round:
         found = server.find(following)
         for name, each in following.items():
             present = {
-                packet for packet, sources in found.items() if any(s.data_type.name == name for s in sources)
+                packet for packet in found for source in found[packet] if source.data_type.name == name
             }
             hourly.give_up_on_absent(each, present, max(found, default=0), time.time())
         self._save()

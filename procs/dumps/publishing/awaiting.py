@@ -39,4 +39,4 @@ def _find(database: Database, finished: Finished) -> Import | None:
     with database.reading(_NOTICE_SECONDS) as connection:
         if schema.current_version(connection) < schema.CORE.latest_version:
             return None  # the service has yet to start
-        return next(iter(ledger.select(connection, finished.data_type, "key = %s", [finished.key])), None)
+        return ledger.newest(connection, finished.data_type, "key = %s", [finished.key])

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from db.model.data_types import QUEUE_TYPES
 from procs.dumps.events import Event, Finished
 from procs.dumps.options import ImportOptions
-from procs.dumps.publishing.feed import Job, feed, marker
+from procs.dumps.publishing.feed import FeedJob, feed, marker
 from procs.dumps.publishing.outbox import Consignment, Outbox
-from procs.dumps.sources import Parts, Source, as_dumps
+from procs.dumps.sources import ImportFiles, Source, as_dumps
 from procs.runtime.forking import side_by_side
 from procs.runtime.settings import Settings
 
@@ -20,7 +20,7 @@ def publish_sources(
     for dump in as_dumps(sources):
         started = datetime.now(UTC)
         counts = {}
-        for event in side_by_side(feed, [Job(settings, parts, options, max_backlog) for parts in dump]):
+        for event in side_by_side(feed, [FeedJob(settings, files, options, max_backlog) for files in dump]):
             if isinstance(event, Finished):
                 counts[event.data_type.name] = event.records
             yield event
@@ -29,7 +29,7 @@ def publish_sources(
 
 
 def _extraction_complete(
-    dump: list[Parts], options: ImportOptions, started: datetime, counts: dict[str, int]
+    dump: list[ImportFiles], options: ImportOptions, started: datetime, counts: dict[str, int]
 ) -> Consignment:
     """For the exchanges' other consumers. Its label tells ours that it has nothing new to say."""
     version = dump[0].version

@@ -17,16 +17,16 @@ from procs.dumps.lines import texts_in_order
 from procs.dumps.options import ImportOptions
 from procs.dumps.publishing.outbox import Consignment, Line, Outbox
 from procs.dumps.reader import BadLine, Reader, Run
-from procs.dumps.sources import Parts, Source
+from procs.dumps.sources import ImportFiles, Source
 from procs.runtime.settings import Settings
 
 _CONSIGNMENT_MESSAGES = 1000
 
 
 @dataclass(frozen=True)
-class Job:
+class FeedJob:
     settings: Settings
-    parts: Parts
+    files: ImportFiles
     options: ImportOptions
     max_backlog: int
 
@@ -36,9 +36,8 @@ def marker(kind: str, label: Label, **fields: Any) -> Consignment:
     return Consignment([Line(0, body)], label)
 
 
-def feed(job: Job, emit: Callable[[Event], None]) -> None:
+def feed(job: FeedJob, emit: Callable[[Event], None]) -> None:
     sys.setswitchinterval(0.0001)  # or the unpacking threads mostly wait for their turn
-    bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
     feeder = _Feeder(job, emit)
     if job.options.dry_run:
         for _ in feeder.consignments():
@@ -49,7 +48,7 @@ def feed(job: Job, emit: Callable[[Event], None]) -> None:
 
 
 class _Feeder:
-    def __init__(self, job: Job, emit: Callable[[Event], None]) -> None:
+    def __init__(self, job: FeedJob, emit: Callable[[Event], None]) -> None:
         self._job = job
         self._emit = emit
         self._label: Label | None = None  # made when the first file is open, since a pipe's version is in it
@@ -57,11 +56,11 @@ class _Feeder:
         self._taken = 0
         self._expected = job.options.limit
         self._bytes_before = 0  # of the files that are done
-        self.finished = Finished(job.parts.data_type, records=0)
+        self.finished = Finished(job.files.data_type, records=0)
 
     async def publish(self) -> None:
         job, consignments = self._job, self.consignments()
-        name = job.parts.data_type.name
+        name = job.files.data_type.name
         # Reading can block for long on a pipe, and the broker wants its heartbeats meanwhile.
         read = partial(asyncio.to_thread, next, consignments, None)
         async with Outbox(
@@ -71,7 +70,7 @@ class _Feeder:
                 await outbox.send(consignment)
             await outbox.wait_for_confirmations()
             assert self._label
-            file_name = job.parts.sources[-1].location.name.encode(errors="replace").decode()
+            file_name = job.files.sources[-1].location.name.encode(errors="replace").decode()
             fields = {"data_type": name, "total_processed": self.finished.records, "file": file_name}
             if self._is_partial or self._label.scope is Scope.UPDATE:
                 fields["partial"] = True
@@ -79,7 +78,7 @@ class _Feeder:
             await outbox.wait_for_confirmations()
 
     def consignments(self) -> Iterator[Consignment]:
-        for source in self._job.parts.sources:
+        for source in self._job.files.sources:
             if self._taken != self._job.options.limit:
                 with opened(source) as content:
                     yield from self._read(content)
@@ -124,7 +123,7 @@ class _Feeder:
 
     def _estimate(self, content: Content, lines_in_hand: int) -> int | None:
         """From the records and the bytes of the pieces so far."""
-        size, done = self._job.parts.size, self._bytes_before + content.position
+        size, done = self._job.files.size, self._bytes_before + content.position
         estimates = [
             (self._taken + lines_in_hand) * size // done if size and done else None,
             self._job.options.limit,

@@ -13,6 +13,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from procs.parent.monitor import Monitor
+from procs.parent.status import Health
 from procs.parent.web.metrics import Metrics
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -27,7 +28,7 @@ def web_app(monitor: Monitor) -> Starlette:
 
     async def health(_request: Request) -> Response:
         document = monitor.health()
-        return _json(document, 200 if document["status"] == "healthy" else 503)
+        return _json(document, 200 if document["status"] is Health.HEALTHY else 503)
 
     async def progress(request: Request) -> Response:
         history = {"history": monitor.history()} if "history" in request.query_params else {}

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 
 from db.errors import Replaced
 from db.model.envelopes import Position, Scope
-from tests.support.messages import file_complete, link, record, relation
+from tests.support.messages import file_complete, link, mbid, record, relation
 from tests.support.model import Model
 from tests.support.storage import Storage, label
 
@@ -175,6 +175,14 @@ class Imports(RuleBasedStateMachine):
         headers = label(f"k{next(self.keys)}", scope=Scope.UPDATE)
         self.deliver(messages, headers)
         self.end(len(messages), headers)
+
+    @rule(number=NUMBERS)
+    def update_that_cannot_be_decoded(self, number):
+        headers = label(f"k{next(self.keys)}", scope=Scope.UPDATE)
+        assert self.storage.write(KIND, [record(number, area=5)], headers=headers, wins=False).dead_lettered
+        self.clock += 1
+        self.last_arrival[mbid(number)] = self.clock
+        self.end(1, headers)
 
     @precondition(lambda self: self.letters)
     @rule(data=st.data())

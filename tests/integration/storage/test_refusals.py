@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 from db.errors import Contention, DatabaseUnavailable
-from tests.support.messages import encode, link, record, records, relation
+from tests.support.messages import encode, link, mbid, record, records, relation
 from tests.support.storage import Storage
 
 INCOMPRESSIBLE = random.Random(1).randbytes(4000).hex()
@@ -69,7 +69,7 @@ def test_a_constraint_that_the_user_added_is_named(storage):
     assert not storage.site.differences()
 
 
-REFUSE_SEVEN = "IF NEW.mbid::text LIKE '%7' THEN RAISE EXCEPTION 'no sevens'; END IF"
+REFUSE_SEVEN = f"IF NEW.mbid = '{mbid(7)}' THEN RAISE EXCEPTION 'no sevens'; END IF"
 
 
 @pytest.mark.parametrize("table", ["labels", "external_links"])
