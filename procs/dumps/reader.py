@@ -25,6 +25,7 @@ _MESSAGE_FIELDS = {each.entity: {field.name for field in each.fields} for each i
 _MESSAGE_KEYS = {"sha256", "mbid", "external_links", "life_span", "begin_date", "end_date"} | {
     name for names in _MESSAGE_FIELDS.values() for name in names if "_" in name
 } - {"begin_area", "end_area"}  # as dumps before 2024 spell them too
+_AREA_KEYS = ("area", "begin_area", "end_area")
 # Keys that only one kind of entity has in a dump.
 _TELLTALES = {
     "artist": {"gender", "gender-id", "begin-area", "begin_area"},
@@ -171,6 +172,8 @@ class Reader:
             shown, signs = Format.MESSAGES, _MESSAGE_FIELDS
         elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
             shown, signs = Format.DUMP, _TELLTALES
+        elif self._fits_only_a_message(entry):
+            return Format.MESSAGES
         else:
             return None
         matches = {entity: len(keys.intersection(entry)) for entity, keys in signs.items()}
@@ -178,6 +181,12 @@ class Reader:
         if matches[likeliest] > matches.get(self.data_type.entity, 0):
             raise Unreadable(f"of the wrong entity: it holds {likeliest}s, not {self.data_type.name}")
         return shown
+
+    def _fits_only_a_message(self, entry: dict[str, Raw]) -> bool:
+        """A dump's areas are objects, and its releases and release groups have a title for a name."""
+        has_area_as_text = any(bytes(entry.get(key, b"")).startswith(b'"') for key in _AREA_KEYS)
+        has_name_for_title = "name" in entry and self.data_type.title_key != "name"
+        return self.data_type.has_queue and (has_area_as_text or has_name_for_title)
 
     def _wrong_format(self) -> Unreadable:
         if not self.first_bad_lines:

@@ -147,6 +147,20 @@ def test_a_bad_first_line_does_not_decide_the_format(read, first):
     assert (messages, len(bad)) == (DUMP["artists"], 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("artist.jsonl", {"area": "Wales"}),
+        ("artist.jsonl", {"begin_area": "Wales"}),
+        ("release.jsonl", {"barcode": "1"}),
+        ("release-group.jsonl", {}),
+    ],
+)
+def test_a_bare_message_is_not_taken_for_a_dumps_line_whatever_its_file_is_called(read, name, fields):
+    message = {"id": mbid(1), "name": "Bare", **fields}
+    assert read(name, encode(message)) == ([message], [])
+
+
 def test_the_checksum_is_compared(read, tmp_path):
     assert read("artist.tar.xz", ARCHIVE)[0]
     sums = tmp_path / "dümp folder/SHA256SUMS"
