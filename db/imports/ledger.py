@@ -39,6 +39,10 @@ def last_full_import(connection: Connection, data_type: DataType) -> Import | No
     return newest(connection, data_type, condition, [array(FULL_STATES)])
 
 
+def last_full_import_with_catalogue(connection: Connection, data_type: DataType) -> Import | None:
+    return newest(connection, data_type, "has_catalogue AND state = ANY (%s::text[])", [array(FULL_STATES)])
+
+
 def count_again(connection: Connection, entry: Import) -> None:
     update(connection, entry.id, state=ImportState.COUNTING.value)
 

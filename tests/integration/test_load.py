@@ -104,6 +104,15 @@ def test_two_editions_are_exact_and_the_same_lines_again_write_nothing(site, edi
     site.command("verify")
 
 
+def test_it_expects_to_need_disk_until_a_full_dump_with_the_catalogue_is_stored(site, editions):
+    def expects_disk(*options):
+        report = site.command("load", editions[0] / "release.tar.xz", *options).stderr
+        return "Expect the database to need" in report
+
+    site.command("load", editions[0], "--type", "releases", "--limit", "5")
+    assert [expects_disk("--core"), expects_disk(), expects_disk()] == [True, True, False]
+
+
 def test_an_older_dump_is_refused_before_anything_is_written(site, editions):
     load(site, editions[1], "--type", "labels")
     before = row_versions(site)
@@ -268,6 +277,7 @@ def test_the_database_may_be_given_as_libpq_takes_it(site):
     }
     for form in (f"postgresql:///{site.name}", f"dbname={site.name}", site.name):
         assert load(site, folder, "--database", form, POSTGRES_HOST="", POSTGRES_PASSWORD="", **libpq)["ok"]
+    assert "--database" in site.command("load", folder, status=2, POSTGRES_HOST="").stderr
     assert (
         "hunter2"
         not in site.command("load", folder, "--database", "postgresql://u:hunter2@[x", status=2).stderr

@@ -90,11 +90,10 @@ class Loader:
         for files in imports:
             if files not in current:
                 self._reporting.emit(Notice(f"Leaving out {files.sources[0]}: a newer dump is stored."))
-        empty = planning.empty_entities(database)
         self._unwritten_entities.clear()
-        self._unwritten_entities.update(empty)
+        self._unwritten_entities.update(planning.empty_entities(database))
         if announces_disk and self._options.limit is None:
-            self._reporting.emit(Notice(_disk_notice(planning.disk_needed(current, empty, self._options))))
+            self._reporting.emit(Notice(_disk_notice(planning.disk_needed(database, current, self._options))))
         return current
 
     def _work(self, lane: Lane, waiting: deque[list[ImportFiles]]) -> None:

@@ -1,5 +1,6 @@
 """What a load decides before it writes: what is too old, what is done already, and how much disk it needs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from xxhash import xxh3_128_hexdigest
@@ -18,9 +19,6 @@ from procs.dumps.sources import ImportFiles
 from procs.dumps.translate import CATALOGUE_VERSION
 from procs.runtime.errors import Failure
 
-# Tables and indexes for each byte of a dump's text, and text for each packed byte. See docs/performance.md.
-_DISK_A_BYTE = {True: 0.45, False: 0.25}  # with and without the catalogue
-_CORE_OF_A_RELEASE = 0.25  # most of a release's line is tracks
 _TEXT_A_PACKED_BYTE = 12
 _MOST_LATER_IMPORTS = 1000
 
@@ -95,15 +93,34 @@ def empty_entities(database: Database) -> set[str]:
     return {"genre", *BY_ENTITY} - {each.entity for each in stored}
 
 
-def disk_needed(imports: Sequence[ImportFiles], empty: set[str], options: LoadOptions) -> int | None:
-    """For the types that are loaded for the first time, in bytes. None if one comes from a pipe."""
-    by_type: dict[DataType, int] = {}
+def disk_needed(database: Database, imports: Sequence[ImportFiles], options: LoadOptions) -> int | None:
+    """In bytes, beyond what earlier full dumps take. None if it depends on the size of a pipe."""
+    by_type: dict[DataType, int] = defaultdict(int)
     for files in imports:
-        if files.data_type.entity in empty:
-            if files.size is None:
-                return None
-            text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
-            is_mostly_dropped = files.data_type is RELEASES and not options.with_catalogue
-            share = _DISK_A_BYTE[options.with_catalogue] * (_CORE_OF_A_RELEASE if is_mostly_dropped else 1)
-            by_type[files.data_type] = max(by_type.get(files.data_type, 0), round(text * share))
+        data_type = files.data_type
+        wanted = _disk_a_byte(data_type, with_catalogue=options.with_catalogue)
+        more = wanted - _disk_taken_a_byte(database, data_type)
+        if more <= 0:
+            continue
+        if files.size is None:
+            return None
+        text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
+        by_type[data_type] = max(by_type[data_type], round(text * more))
     return sum(by_type.values())
+
+
+def _disk_taken_a_byte(database: Database, data_type: DataType) -> float:
+    """Rows alone do not count: they may be those of a trial with --limit."""
+    with database.reading() as connection:
+        if ledger.last_full_import_with_catalogue(connection, data_type):
+            return _disk_a_byte(data_type, with_catalogue=True)
+        if ledger.last_full_import(connection, data_type):
+            return _disk_a_byte(data_type, with_catalogue=False)
+    return 0
+
+
+def _disk_a_byte(data_type: DataType, *, with_catalogue: bool) -> float:
+    """Tables and indexes for each byte of a dump's text. docs/performance.md has the measurements."""
+    if data_type is RELEASES:
+        return 0.26 if with_catalogue else 0.08  # its line is mostly tracks, which repeat their artists
+    return 1.1 if with_catalogue else 1.0
