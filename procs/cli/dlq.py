@@ -9,7 +9,7 @@ from procs.cli.output import confirm, console, moment, print_json, say, table
 from procs.cli.plain_help import PlainCommand
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
-from procs.runtime.units import count_text
+from procs.runtime.units import count_text, counted
 
 if TYPE_CHECKING:
     from procs.dlq.letters import Selection
@@ -156,7 +156,7 @@ def purge(
     if _total(groups) and not yes:
         if not as_json:
             _print_groups(groups)
-        confirm(f"Delete {_total(groups):,} dead letters for good?")
+        confirm(f"Delete {counted(_total(groups), 'dead letters')} for good?")
     purged = {
         name: asyncio.run(browse.purge(settings, name, selection, looked_at[name])) if found else 0
         for name, found in groups.items()
@@ -164,7 +164,7 @@ def purge(
     if as_json:
         print_json({"purged": purged})
     else:
-        say(f"Purged {sum(purged.values()):,} dead letters.")
+        say(f"Purged {counted(sum(purged.values()), 'dead letters')}.")
 
 
 def _write_messages(path: Path, type_name: str | None, selection: "Selection", limit: int | None) -> None:
@@ -180,7 +180,7 @@ def _write_messages(path: Path, type_name: str | None, selection: "Selection", l
         written = asyncio.run(
             write_messages(load_settings(with_database=False), name, selection, limit, file)
         )
-    say(f"Wrote {written:,} messages to {path}. Correct them, and then run:")
+    say(f"Wrote {counted(written, 'messages')} to {path}. Correct them, and then run:")
     say(f"  brainztableinator publish --partial --type {name} {shlex.quote(str(path))}")
 
 

@@ -67,7 +67,14 @@ def scope_of(*, partial: bool, whole: bool) -> Scope:
 
 def settings_for(database_url: str | None, *, with_database: bool = True) -> Settings:
     if database_url is None:
-        return load_settings(with_database=with_database)
+        try:
+            return load_settings(with_database=with_database)
+        except UsageError as error:
+            if "is not set" not in str(error):
+                raise
+            raise UsageError(
+                f"{error}\nOr name the database with --database postgresql://HOST/NAME."
+            ) from None
     from psycopg import ProgrammingError
     from psycopg.conninfo import conninfo_to_dict, make_conninfo
 

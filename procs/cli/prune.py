@@ -6,6 +6,7 @@ from typer import Exit, Option
 
 from procs.cli.options import DatabaseUrl, DryRun, Json, TypeArgument, Yes, named_or_all, settings_for
 from procs.cli.output import confirm, print_json, progress_bars, say
+from procs.runtime.units import counted
 
 if TYPE_CHECKING:
     from db.imports.pruning import Plan
@@ -50,7 +51,7 @@ def prune(
 
         approved = [] if dry_run else [plan for plan in plans if plan.has_work]
         if (total := sum(plan.vanished for plan in approved)) and not yes:
-            confirm(f"Remove {total:,} entities?")
+            confirm(f"Remove {counted(total, 'entities')}?")
         with progress_bars() as bars:
             for plan in approved:
                 name = plan.data_type.name
@@ -60,7 +61,8 @@ def prune(
                 if outcome.problem:
                     say(f"{name}: {outcome.problem}", "yellow", stderr=as_json)
         if approved:
-            say(f"Removed {sum(each['removed'] for each in results.values()):,} entities.", stderr=as_json)
+            removed = sum(each["removed"] for each in results.values())
+            say(f"Removed {counted(removed, 'entities')}.", stderr=as_json)
 
     if as_json:
         print_json(results)

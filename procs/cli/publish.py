@@ -85,9 +85,9 @@ def await_service(settings: Settings, summary: "Summary") -> bool:
         if entry.state is ImportState.OUTDATED:
             problems.append(f"{name}: nothing changed, because {entry.reason}.")
         if entry.dead_lettered:
-            problems.append(f"{name}: {entry.dead_lettered:,} were refused, and `dlq list {name}` says why.")
+            problems.append(f"{name}: {entry.dead_lettered:,} refused: `dlq list {name}` says why.")
         if entry.shortfall:
-            problems.append(f"{name}: {entry.shortfall:,} never arrived: publish them again.")
+            problems.append(f"{name}: {entry.shortfall:,} never arrived: publish that dump again.")
     for problem in problems:
         complain(problem)
     return not problems

@@ -4,6 +4,7 @@ from typer import Exit, Option
 
 from procs.cli.options import DatabaseUrl, Json, TypeArgument, named_or_all, settings_for
 from procs.cli.output import console, print_json, progress_bars, say, table
+from procs.runtime.units import counted
 
 if TYPE_CHECKING:
     from db.verify import Page
@@ -61,11 +62,8 @@ def verify(
     else:
         _report(types, orphans)
         if mendable:
-            say(
-                f"Repaired {mendable:,} differences."
-                if repair
-                else f"{mendable:,} differences: run `verify --repair`."
-            )
+            differences = counted(mendable, "differences")
+            say(f"Repaired {differences}." if repair else f"{differences}: run `verify --repair`.")
         if unreadable:
             say(f"{unreadable:,} rows without readable `data` were left alone: import them again.")
         if not mendable and not unreadable:

@@ -12,7 +12,7 @@ from procs.dumps.finding import Wanted, find_sources
 from procs.dumps.sources import Source
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
-from procs.runtime.units import duration_text
+from procs.runtime.units import counted, duration_text
 
 if TYPE_CHECKING:
     from rich.progress import TaskID
@@ -43,7 +43,7 @@ class Summary:
         return dict(sorted(totals.items()))
 
     def list_records(self) -> str:
-        return ", ".join(f"{count:,} {name}" for name, count in self.records.items()) or "no file in full"
+        return ", ".join(counted(count, name) for name, count in self.records.items()) or "no file in full"
 
     def figures(self) -> dict[str, Any]:
         return {"records": self.records, "bad_lines": self.bad_lines, "errors": list(map(str, self.failures))}
@@ -111,7 +111,7 @@ class _View:
             self._bars[source] = _Bar(task, started=now, last_line_at=now)
         bar = self._bars[source]
         elapsed = max(now - bar.started, 1e-3)
-        detail = f"{progress.records:,} records, {progress.records / elapsed:,.0f}/s"
+        detail = f"{counted(progress.records, 'records')}, {progress.records / elapsed:,.0f}/s"
         self.bars.update(bar.task, completed=progress.position, detail=detail)
         if self.bars.disable and (progress.is_done or now - bar.last_line_at >= _LINE_SECONDS):
             bar.last_line_at = now

@@ -1,10 +1,18 @@
 """Figures as people read them."""
 
+import re
+
 UNKNOWN = "unknown"
 
 
 def count_text(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def counted(number: int, plural: str) -> str:
+    """Such as "1 record" or "1,200 records"."""
+    is_singular = number == 1 and plural != "series"
+    return f"{number:,} {re.sub('ies$', 'y', plural).removesuffix('s') if is_singular else plural}"
 
 
 def size_text(size: float) -> str:
