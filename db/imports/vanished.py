@@ -39,3 +39,18 @@ def rows(data_type: DataType, whole: Import) -> str:
 def count(connection: Connection, data_type: DataType, whole: Import) -> int:
     query = f"SELECT count(*) FROM {rows(data_type, whole)} WHERE {is_removal(data_type)}"
     return int(one_value(connection, query))
+
+
+def may_have_returned(connection: Connection, data_type: DataType, whole: Import, update: Import) -> bool:
+    """Whether the update brought an old entity that the dump lacked. Far cheaper than counting again."""
+    query = f"""
+        WITH brought AS (SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = {update.id})
+        SELECT EXISTS (
+            SELECT mbid FROM brought JOIN {data_type.table} USING (mbid)
+            WHERE (created_at >= to_timestamp({whole.started_at})) IS NOT TRUE
+            EXCEPT
+            SELECT mbid FROM (SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = {whole.id}) AS s
+            WHERE (mbid IN (TABLE brought)) IS TRUE  -- spelled so, it is a hash lookup whatever the estimates
+        )
+    """
+    return bool(one_value(connection, query))

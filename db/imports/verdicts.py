@@ -44,7 +44,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
             ordering.forget_hourly_before(connection, data_type, entry)
             entry.vanished = 0 if entry.is_first else vanished.count(connection, data_type, entry)
         elif earlier and earlier.vanished and entry.state is ImportState.UPDATE:
-            ledger.update(connection, earlier.id, vanished=vanished.count(connection, data_type, earlier))
+            _spare_what_returned(connection, data_type, earlier, entry)
         still_due = connection.execute(
             f"""
             UPDATE {IMPORTS} SET state = %(state)s, shortfall = %(shortfall)s, reason = %(reason)s,
@@ -60,6 +60,11 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
             _forget_before(connection, data_type, entry, earlier)
         changes.expire(connection, data_type)
     return bool(still_due)
+
+
+def _spare_what_returned(connection: Connection, data_type: DataType, whole: Import, update: Import) -> None:
+    if vanished.may_have_returned(connection, data_type, whole, update):
+        ledger.update(connection, whole.id, vanished=vanished.count(connection, data_type, whole))
 
 
 def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evidence:

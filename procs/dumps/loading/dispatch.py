@@ -76,7 +76,7 @@ class Dispatch:
         for piece in self._content.pieces():
             self._submit(piece, piece.position)
             # Results are taken in order, so spare pieces keep a slow one from holding up the other workers.
-            yield from self._collect(leave=2 * self._workers.count)
+            yield from self._collect(leave=self._workers.count * 3 // 2)
         yield from self._collect(leave=0)
         self._content.finish(self._after_text)  # first, or the last line of a damaged file would be read
         self._seams += [Seam(self._lines, text) for text in self._joiner.end()]

@@ -20,7 +20,7 @@ from procs.runtime.database import new_database
 from procs.runtime.forking import become_worker
 from procs.runtime.settings import Settings
 
-_SLICE_BYTES = 2**23  # a whole block would take more memory, and smaller slices more time
+_SLICE_BYTES = 2**22  # a whole block would take more memory, and smaller slices more time
 
 
 class _Worker:
