@@ -50,7 +50,7 @@ def report(rounds):
     for case, figures in rounds[0].items():
         medians = {name: statistics.median(each[case][name] for each in rounds) for name in figures}
         text = "; ".join(f"{value:,.{2 if value < 20 else 0}f} {name}" for name, value in medians.items())
-        print(f"  {case:<30}{text}", flush=True)
+        print(f"  {case:<36}{text}", flush=True)
 
 
 def main():
