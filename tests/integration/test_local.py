@@ -75,7 +75,9 @@ def test_ctrl_c_while_rabbitmq_starts_ends_it_at_once(local):
         eventually(lambda: (local.folder / "postgresql").exists())
         family = family_of(process)
         process.send_signal(signal.SIGINT)
-        assert (process.wait(15), alive(family)) == (0, [])
+        assert process.wait(15) == 0
+        # A server that was just being launched is told to stop by the kernel, when `local` ends.
+        eventually(lambda: not alive(family), seconds=5)
 
 
 def test_once_exits_with_1_if_a_record_was_refused(local, tmp_path):
