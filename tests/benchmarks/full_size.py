@@ -60,7 +60,7 @@ def full_size_round(servers, options):
 
     def note(case, measured):
         figures[case] = measured
-        print(f"  ({time.strftime('%X')} {case}: {measured})", flush=True)  # a round takes an hour
+        print(f"  ({time.strftime('%X')} {case}: {measured})", flush=True)  # a round is long
 
     def import_all(name, templates):
         announced = {kind: len(lines) * copies for kind, lines in templates.items()}

@@ -158,7 +158,8 @@ def test_the_last_line_of_an_mbid_wins_in_an_archive_of_one_block_or_of_many(sit
     versions = [record(number, name=f"version {version}") for version in range(6) for number in range(1, 40)]
     packed = archive("label", lines_of("labels", versions), block_size=block_size)
     (site.folder / "label.tar.xz").write_bytes(packed)
-    site.command("load", "label.tar.xz")
+    report = site.command("load", "label.tar.xz").stderr
+    assert ("read again, in order" in report) == bool(block_size)
     assert set(site.names("labels")) == {"version 5"}
 
 
