@@ -10,6 +10,7 @@ from typing import Any
 
 import psycopg
 from psycopg.adapt import Dumper
+from psycopg.types.numeric import FloatLoader
 from psycopg.types.string import TextLoader
 
 from db.deadline import CANCEL_SECONDS, Deadline
@@ -202,13 +203,15 @@ class Database:
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         connection.adapters.register_dumper(bytes, _Utf8Dumper)
         connection.adapters.register_loader("uuid", TextLoader)
+        # Times are read as numeric, because `extra_float_digits` can round a float8 on its way out.
+        connection.adapters.register_loader("numeric", FloatLoader)
         self._connection, self._deadline = connection, Deadline(connection)
         self._allow(seconds)
         self._learn_about_server(connection)
         return connection
 
     def _learn_about_server(self, connection: Connection) -> None:
-        query = "SELECT extract(epoch FROM current_setting('statement_timeout')::interval)::float8"
+        query = "SELECT extract(epoch FROM current_setting('statement_timeout')::interval)"
         self._statement_timeout = one_value(connection, query) or math.inf
         # A role or a database can have any default, and SET LOCAL is all that PgBouncer allows.
         settings = [

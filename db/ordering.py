@@ -174,7 +174,7 @@ def _last_seen(
     earliest = min(position.sighting or 0 for position in letters.values())
     rows = connection.execute(
         f"""
-        SELECT mbid, max(id), extract(epoch FROM max(seen_at))::float8
+        SELECT mbid, max(id), extract(epoch FROM max(seen_at))
         FROM (
             SELECT id, seen_at, unnest(mbids) AS mbid FROM {SIGHTINGS}
             WHERE data_type = %s AND id > %s AND arrival <> %s
@@ -190,7 +190,7 @@ def _last_rewrites(
     connection: Connection, data_type: DataType, mbids: Collection[str]
 ) -> dict[str, _Rewrite]:
     rows = connection.execute(
-        f"SELECT mbid, extract(epoch FROM updated_at)::float8, mapping IS NULL FROM {data_type.table}"
+        f"SELECT mbid, extract(epoch FROM updated_at), mapping IS NULL FROM {data_type.table}"
         " WHERE mbid = ANY (%s::uuid[]) AND updated_at IS NOT NULL",
         [array(mbids)],
     )

@@ -15,8 +15,7 @@ from db.tables.bulk import array
 
 _COUNTED = ("inserted", "updated", "unchanged", "outdated", "dead_lettered")
 _SELECTED = ", ".join(
-    f"extract(epoch FROM {name})::float8" if name.endswith("_at") else name
-    for name in Import.__struct_fields__
+    f"extract(epoch FROM {name})" if name.endswith("_at") else name for name in Import.__struct_fields__
 )
 
 
@@ -134,7 +133,7 @@ def note_sighting(
     [(sighting, time)] = connection.execute(
         f"""
         INSERT INTO {SIGHTINGS} (data_type, import_id, arrival, mbids) VALUES (%s, %s, %s, %s::uuid[])
-        RETURNING id, extract(epoch FROM seen_at)::float8
+        RETURNING id, extract(epoch FROM seen_at)
         """,
         [data_type.name, import_id, arrival.value, array(mbids)],
     ).fetchall()

@@ -72,3 +72,9 @@ def test_no_default_of_the_database_changes_the_result(site, default):
     storage.whole("labels", records(59))
     assert storage.prune("labels").removed == 1
     assert site.names("labels") == [f"Name {number}" for number in range(1, 60)]
+    started_at = site.value("SELECT extract(epoch FROM max(started_at)) FROM musicbrainz.ingest_imports")
+    seen_at = site.value("SELECT extract(epoch FROM max(seen_at)) FROM musicbrainz.ingest_sightings")
+    assert (storage.imports("labels")[0].started_at, storage.position.time) == (
+        float(started_at),
+        float(seen_at),
+    )
