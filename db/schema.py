@@ -15,7 +15,7 @@ from psycopg.types.json import Jsonb
 
 from db.connection import Connection, Database, one_value
 from db.errors import DatabaseUnavailable, IncompatibleDatabase
-from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType
+from db.model.data_types import QUEUE_TYPES, DataType, possible_types
 from db.model.tables import BOOKKEEPING, LINKS, RELATIONSHIPS, SCHEMA
 from db.retrying import retrying_contention
 
@@ -74,7 +74,7 @@ def has_catalogue(connection: Connection) -> bool:
 
 def stored_types(connection: Connection) -> list[DataType]:
     """The types that this database has tables for."""
-    return list((ALL_TYPES if has_catalogue(connection) else QUEUE_TYPES).values())
+    return list(possible_types(with_catalogue=has_catalogue(connection)).values())
 
 
 def require_latest(database: Database) -> None:

@@ -262,6 +262,10 @@ QUEUE_TYPES = {name: data_type for name, data_type in ALL_TYPES.items() if data_
 BY_ENTITY = {data_type.entity: data_type for data_type in ALL_TYPES.values()}
 
 
+def possible_types(*, with_catalogue: bool) -> dict[str, DataType]:
+    return ALL_TYPES if with_catalogue else QUEUE_TYPES
+
+
 def find_any_type(text: str) -> DataType | None:
     """The type that `text` names, singular or plural, however it is typed."""
     name = text.strip().lower().replace("_", "-").replace(" ", "-")

@@ -8,7 +8,7 @@ from procs.cli.load import WORKER_MODULE
 from procs.cli.options import Json
 from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.publish import USUAL_BACKLOG, await_service
-from procs.cli.signals import stopped_by_signals
+from procs.runtime.signals import stopped_by_signals
 
 if TYPE_CHECKING:
     from procs.runtime.settings import Settings

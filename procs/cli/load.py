@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from db.model.data_types import possible_types
 from procs.cli.options import (
     AllowOlder,
     CheckOnly,
@@ -13,12 +14,11 @@ from procs.cli.options import (
     Rewrite,
     Types,
     Whole,
-    loadable_types,
     named_types,
     scope_of,
     settings_for,
 )
-from procs.cli.signals import stopped_by_signals
+from procs.runtime.signals import stopped_by_signals
 
 WORKER_MODULE = "procs.dumps.loading.worker"
 Core = Annotated[bool, Option("--core", help="Leave the catalogue out, to save disk.")]
@@ -53,7 +53,10 @@ def load(
         from procs.dumps.finding import Wanted
         from procs.dumps.loading.options import LoadOptions
 
-        settings, possible = settings_for(database, with_database=not dry_run), loadable_types(core=core)
+        settings, possible = (
+            settings_for(database, with_database=not dry_run),
+            possible_types(with_catalogue=not core),
+        )
         scope = scope_of(partial=partial, whole=whole)
         options = LoadOptions(
             limit, scope, allow_older, dry_run, with_catalogue=not core, prune=prune, rewrite=rewrite

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from db.model.data_types import possible_types
 from procs.cli.load import WORKER_MODULE, Prune
-from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, loadable_types, named_types
+from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, named_types
 from procs.cli.output import notify
-from procs.cli.signals import stopped_by_signals
 from procs.cli.sync import CoreOrCatalogue
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
+from procs.runtime.signals import stopped_by_signals
 
 if TYPE_CHECKING:
     from procs.local.stack import Stack
@@ -56,7 +57,7 @@ def local(
         from procs.dumps.loading.options import LoadOptions
         from procs.local.stack import running_stack
 
-        settings, possible = load_settings(with_database=False), loadable_types(core=bool(core))
+        settings, possible = load_settings(with_database=False), possible_types(with_catalogue=not core)
         chosen = named_types(types, possible)
         sources = find_and_announce(paths or [], Wanted(possible.values(), chosen), settings)
         prunes = prune or settings.prune_after_import

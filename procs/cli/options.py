@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, find_any_type
+from db.model.data_types import QUEUE_TYPES, DataType, find_any_type
 from db.model.envelopes import Scope
 from procs.runtime.errors import UsageError
-from procs.runtime.settings import Settings, load_settings
+from procs.runtime.settings import DatabaseNotNamed, Settings, load_settings
 
 PATHS_HELP = "Dump folders, archives, files of JSON lines, their https:// addresses, or - for standard input."
 
@@ -53,10 +53,6 @@ def named_or_all(name: str | None, possible: Mapping[str, DataType] = QUEUE_TYPE
     return list(possible.values()) if name is None else named_types([name], possible)
 
 
-def loadable_types(*, core: bool) -> Mapping[str, DataType]:
-    return QUEUE_TYPES if core else ALL_TYPES
-
-
 def scope_of(*, partial: bool, whole: bool) -> Scope:
     if partial and whole:
         raise UsageError("--partial and --whole contradict each other")
@@ -69,9 +65,7 @@ def settings_for(database_url: str | None, *, with_database: bool = True) -> Set
     if database_url is None:
         try:
             return load_settings(with_database=with_database)
-        except UsageError as error:
-            if "is not set" not in str(error):
-                raise
+        except DatabaseNotNamed as error:
             raise UsageError(
                 f"{error}\nOr name the database with --database postgresql://HOST/NAME."
             ) from None

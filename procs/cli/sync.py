@@ -15,7 +15,7 @@ from procs.cli.options import (
     named_types,
     settings_for,
 )
-from procs.cli.signals import stopped_by_signals
+from procs.runtime.signals import stopped_by_signals
 
 CoreOrCatalogue = Annotated[
     bool | None, Option("--core/--catalogue", help="Leave the catalogue out, or take it. This is remembered.")

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from procs.runtime.errors import Failure
+from procs.runtime.signals import signals_deferred
 
 LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
@@ -35,7 +36,7 @@ class Daemon:
         self._stop_signal = stop_signal
 
     def launch(self, command: Sequence[str | Path], environment: Mapping[str, str], **options: Any) -> None:
-        with self.log_file.open("ab") as log:
+        with self.log_file.open("ab") as log, signals_deferred():  # or nobody would know what to stop
             self.process = subprocess.Popen(
                 command,
                 env=environment,

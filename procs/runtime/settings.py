@@ -21,6 +21,10 @@ LOCAL_FOLDER_VARIABLE = "BRAINZTABLEINATOR_LOCAL"  # set by `local`, and in the 
 _NOT_MISTAKES = {"POSTGRES_BATCH_MODE", "POSTGRES_POOL_MIN_SIZE", "RABBITMQ_HOME", "POSTGRES_HOME"}
 
 
+class DatabaseNotNamed(UsageError):
+    """A setting that says which database to use is missing, perhaps among other problems."""
+
+
 def _setting(default: T, parse: Callable[[str], T], required_as: str = "", *, secret: bool = False) -> T:
     return field(default=default, repr=not secret, metadata={"parse": parse, "required_as": required_as})
 
@@ -140,6 +144,7 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_database:
     """Raises UsageError, naming every variable that is missing or malformed."""
     values: dict[str, Any] = {}
     problems, files = [], []
+    error_class = UsageError
     for setting in declared():
         name = setting.name.upper()
         text = environment.get(name, "")
@@ -157,6 +162,7 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_database:
                 values[setting.name] = setting.metadata["parse"](text)
             elif with_database and setting.metadata["required_as"]:
                 problems.append(f"{name} is not set; it should be {setting.metadata['required_as']}")
+                error_class = DatabaseNotNamed
         except ValueError as error:
             # The value is not quoted: it may be a URL with a password in it.
             problems.append(f"{name} should be {'UTF-8' if isinstance(error, UnicodeError) else error}")
@@ -167,7 +173,7 @@ def load_settings(environment: Mapping[str, str] = os.environ, *, with_database:
     if not settings.writers_per_type:
         problems.append(f"POSTGRES_POOL_MAX_SIZE should be at least {len(settings.data_types)}, one a type")
     if problems:
-        raise UsageError("\n  ".join(["Fix these environment variables:", *problems, *warnings]))
+        raise error_class("\n  ".join(["Fix these environment variables:", *problems, *warnings]))
     return settings
 
 

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
+from procs.local.daemon import Daemon
 from tests.support.dump_server import DumpServer
 from tests.support.dumps import write_dump
 from tests.support.local import Local
@@ -75,9 +76,21 @@ def test_ctrl_c_while_rabbitmq_starts_ends_it_at_once(local):
         eventually(lambda: (local.folder / "postgresql").exists())
         family = family_of(process)
         process.send_signal(signal.SIGINT)
-        assert process.wait(15) == 0
-        # A server that was just being launched is told to stop by the kernel, when `local` ends.
-        eventually(lambda: not alive(family), seconds=5)
+        assert (process.wait(15), alive(family)) == (0, [])
+
+
+def test_ctrl_c_in_mid_launch_leaves_a_server_that_can_be_stopped(tmp_path, monkeypatch):
+    def start_and_be_interrupted(*arguments, start=subprocess.Popen, **options):
+        process = start(*arguments, **options)
+        signal.raise_signal(signal.SIGINT)
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_be_interrupted)
+    daemon = Daemon("sleep", tmp_path / "log", signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt):
+        daemon.launch(["sleep", "60"], os.environ)
+    daemon.stop()
+    assert daemon.cause_of_end() == "killed by signal 15"
 
 
 def test_once_exits_with_1_if_a_record_was_refused(local, tmp_path):

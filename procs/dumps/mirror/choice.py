@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from db import mirror, schema
 from db.connection import Database
 from db.mirror import Mirror
-from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType
+from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, possible_types
 from procs.runtime.errors import UsageError
 
 
@@ -47,7 +47,7 @@ def remember(database: Database, choice: Choice, *, dry_run: bool) -> dict[str, 
 def _types_for(
     asked_for: Collection[DataType], remembered: Collection[str], *, with_catalogue: bool
 ) -> Collection[DataType]:
-    possible = list((ALL_TYPES if with_catalogue else QUEUE_TYPES).values())
+    possible = list(possible_types(with_catalogue=with_catalogue).values())
     if len(asked_for) == len(ALL_TYPES):
         return possible
     if outside := ", ".join(each.name for each in asked_for if each not in possible):

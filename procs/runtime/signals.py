@@ -1,6 +1,7 @@
 """Ending a long command on a signal, with its clean-up left to run."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,3 +28,21 @@ def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
             raise Failure(
                 "Stopped before everything was stored. The same command finishes the job."
             ) from None
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """A signal that would interrupt the block does so at its end. A mask would be inherited by children."""
+    arrived: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other is ever interrupted
+        for number in _ENDING_SIGNALS:
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda number, _frame: arrived.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
