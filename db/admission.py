@@ -11,8 +11,7 @@ from db.connection import Connection
 from db.imports import ledger, markers
 from db.model.data_types import DataType
 from db.model.digests import content_digest, digest
-from db.model.envelopes import Arrival, Batch, Counts, Envelope, Position
-from db.model.errors import BadMessage
+from db.model.envelopes import Arrival, BadMessage, Batch, Counts, Envelope, Position
 from db.model.imports import Import, ImportState
 from db.model.records import Record, record_mapper
 from db.tables import entities
@@ -49,7 +48,7 @@ class Admission:
 def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assume_new: bool) -> Admission:
     """`may_assume_new` is for a caller that can cope with a duplicate key."""
     is_replay = batch.arrival is Arrival.REPLAYED
-    admission = Admission(None if is_replay else markers.import_for(connection, data_type, batch.label))
+    admission = Admission(None if is_replay else markers.import_for(connection, data_type, batch.origin))
     envelopes = batch.envelopes
     outdated = _outdated_mbids(connection, data_type, batch, admission.entry)
 
@@ -57,7 +56,7 @@ def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assu
     is_seen = bool(admission.entry and admission.entry.state is not ImportState.OUTDATED)
     seen = [each.mbid for each in envelopes if each.mbid and (is_seen or each.mbid not in outdated)]
     admission.position = ledger.note_sighting(connection, data_type, admission.import_id, batch.arrival, seen)
-    if admission.entry and batch.label and batch.label.version and batch.label.version.is_hourly:
+    if admission.entry and batch.origin and batch.origin.version and batch.origin.version.is_hourly:
         ordering.note_hourly(connection, data_type, admission.entry.id, set(seen) - outdated)
 
     if admission.entry and admission.entry.shortfall:  # the broker has let their marker overtake these
@@ -103,12 +102,12 @@ def _outdated_mbids(
     if entry is None:
         letters = {each.mbid: each.refused_at for each in batch.envelopes if each.mbid and each.refused_at}
         return ordering.superseded_letters(connection, data_type, letters)
-    if batch.label is None:
+    if batch.origin is None:
         return set()
     mbids = {each.mbid for each in batch.envelopes if each.mbid}
-    if entry.state is ImportState.OUTDATED or ordering.newer_dump(connection, data_type, batch.label):
+    if entry.state is ImportState.OUTDATED or ordering.newer_dump(connection, data_type, batch.origin):
         return mbids
-    return ordering.overtaken_by_hourly(connection, data_type, batch.label, mbids)
+    return ordering.overtaken_by_hourly(connection, data_type, batch.origin, mbids)
 
 
 def _find_changes(

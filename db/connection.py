@@ -2,6 +2,9 @@
 
 import logging
 import math
+import os
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,9 +16,11 @@ from psycopg.adapt import Dumper
 from psycopg.types.numeric import FloatLoader
 from psycopg.types.string import TextLoader
 
-from db.deadline import CANCEL_SECONDS, Deadline
 from db.errors import CANCELLED, DatabaseUnavailable, TimedOut, classify
 
+_CHECK_SECONDS = 0.25
+# How long the server has to answer a cancellation before the connection is cut.
+CANCEL_SECONDS = 3
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 CONNECT_SECONDS = 4
@@ -24,6 +29,50 @@ _CHECK_CLIENT = "SET LOCAL client_connection_check_interval = 1000"
 # Shorter than deadlock_timeout, so that someone else's DDL never loses a deadlock to us.
 _TABLE_LOCK_MS = 400
 _LONGEST_ROW_LOCK_SECONDS = 5
+
+
+class Deadline:
+    """Watches one connection from a thread of its own, until `end` is called."""
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+        self._at = math.inf
+        self._ended = threading.Event()
+        self._cutting = threading.Lock()  # once the connection is closed, its descriptor is someone else's
+        self.has_passed = False
+        threading.Thread(target=self._watch, name="deadline", daemon=True).start()
+
+    def set(self, seconds: float) -> None:
+        self._at = time.monotonic() + seconds
+        self.has_passed = False
+
+    def clear(self) -> None:
+        self._at = math.inf
+
+    @property
+    def overdue_by(self) -> float:
+        return time.monotonic() - self._at
+
+    def end(self) -> None:
+        with self._cutting:
+            self._ended.set()
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_CHECK_SECONDS):
+            if self.overdue_by > CANCEL_SECONDS:
+                self._cut()
+            elif self.overdue_by > 0:
+                # Again and again, because one cancellation can fall between two statements.
+                self.has_passed = True
+                with self._cutting, suppress(psycopg.Error):
+                    self._connection.cancel_safe(timeout=1)
+
+    def _cut(self) -> None:
+        with self._cutting, suppress(OSError, psycopg.Error):
+            if not self._ended.is_set():
+                with socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RDWR)
+
 
 logging.getLogger("psycopg").setLevel(logging.CRITICAL + 1)  # its failures reach us as exceptions
 

@@ -16,7 +16,7 @@ import msgspec
 from db.connection import Connection, one_value
 from db.imports import ledger
 from db.model.data_types import DataType
-from db.model.envelopes import Arrival, Label, Position
+from db.model.envelopes import Arrival, Origin, Position
 from db.model.imports import Import
 from db.model.tables import HOURLY, IMPORTS, SIGHTINGS, TYPES
 from db.model.versions import DumpVersion
@@ -44,24 +44,24 @@ def current_dump(connection: Connection, data_type: DataType) -> DumpVersion | N
     return newest
 
 
-def newer_dump(connection: Connection, data_type: DataType, label: Label | None) -> DumpVersion | None:
-    """Rule 1: the dump that makes every record with this label outdated, if there is one."""
-    if not (label and label.version):
+def newer_dump(connection: Connection, data_type: DataType, origin: Origin | None) -> DumpVersion | None:
+    """Rule 1: the dump that makes every record with this origin outdated, if there is one."""
+    if not (origin and origin.version):
         return None
-    if label.allow_older and label.version.is_hourly:
+    if origin.allow_older and origin.version.is_hourly:
         return None
     newest = newest_dump(connection, data_type)
-    return newest if newest and label.version.is_older_than(newest) else None
+    return newest if newest and origin.version.is_older_than(newest) else None
 
 
-def note_beginning(connection: Connection, data_type: DataType, label: Label) -> None:
+def note_beginning(connection: Connection, data_type: DataType, origin: Origin) -> None:
     """Call this once for each import, before its first records are judged."""
-    if not label.version or label.version.is_hourly:
+    if not origin.version or origin.version.is_hourly:
         return
-    if label.allow_older:
+    if origin.allow_older:
         connection.execute(f"UPDATE {TYPES} SET newest_dump = NULL WHERE data_type = %s", [data_type.name])
         connection.execute(f"DELETE FROM {HOURLY} WHERE data_type = %s", [data_type.name])
-    note_dump(connection, data_type, label.version)
+    note_dump(connection, data_type, origin.version)
 
 
 def note_dump(connection: Connection, data_type: DataType, version: DumpVersion) -> None:
@@ -82,10 +82,10 @@ def note_dump(connection: Connection, data_type: DataType, version: DumpVersion)
 
 
 def overtaken_by_hourly(
-    connection: Connection, data_type: DataType, label: Label | None, mbids: Collection[str]
+    connection: Connection, data_type: DataType, origin: Origin | None, mbids: Collection[str]
 ) -> set[str]:
     """Rule 2."""
-    if not (label and label.version) or label.allow_older:
+    if not (origin and origin.version) or origin.allow_older:
         return set()
     has_had_hourly = f"SELECT EXISTS (SELECT FROM {HOURLY} WHERE data_type = %s)"
     if not one_value(connection, has_had_hourly, [data_type.name]):
@@ -101,7 +101,7 @@ def overtaken_by_hourly(
     )
     overtaken: set[str] = set()
     for hourly_version, brought in rows:
-        if label.version.is_older_than(_decode_version(hourly_version)):
+        if origin.version.is_older_than(_decode_version(hourly_version)):
             overtaken.update(brought)
     return overtaken
 

@@ -14,7 +14,7 @@ from db.tables.changes import ChangeKind
 
 
 @dataclass(frozen=True)
-class Manner:
+class WriteOptions:
     """How to write."""
 
     # Look for existing rows even where there should be none, as after a duplicate key.
@@ -26,23 +26,27 @@ class Manner:
 
 
 def store(
-    connection: Connection, data_type: DataType, entry: Import | None, part: Sequence[Change], manner: Manner
+    connection: Connection,
+    data_type: DataType,
+    entry: Import | None,
+    part: Sequence[Change],
+    options: WriteOptions,
 ) -> Counts:
     """Write those of the changes that could be decoded. The caller commits."""
     part = [change for change in part if change.record]  # the stored version of a refused one stays whole
     records = [change.record for change in part if change.record]
-    known = {change.mbid for change in part if manner.is_cautious or change.stored.has_row}
+    known = {change.mbid for change in part if options.is_cautious or change.stored.has_row}
     new = [record for record in records if record.mbid not in known]
     existing = [record for record in records if record.mbid in known]
 
     entities.insert(connection, data_type, new)
-    written = entities.upsert(connection, data_type, existing, rewrite=manner.rewrite)
+    written = entities.upsert(connection, data_type, existing, rewrite=options.rewrite)
     links.synchronize(connection, data_type, records, known)
-    unwritten = () if manner.is_cautious else manner.unwritten_entities
+    unwritten = () if options.is_cautious else options.unwritten_entities
     relationships.synchronize(connection, data_type, records, known, unwritten)
 
     inserted = [record.mbid for record in new] + written.inserted
-    _replace_children(connection, data_type, part, entities.Written(inserted, written.updated), manner)
+    _replace_children(connection, data_type, part, entities.Written(inserted, written.updated), options)
 
     import_id = entry.id if entry else None
     if not (entry and entry.is_first):
@@ -61,7 +65,7 @@ def _replace_children(
     data_type: DataType,
     part: Sequence[Change],
     written: entities.Written,
-    manner: Manner,
+    options: WriteOptions,
 ) -> None:
     if not data_type.child_tables:
         return
@@ -73,11 +77,11 @@ def _replace_children(
         for each in part
         if each.envelope.catalogue
         and not each.stored.has_same_catalogue
-        and (manner.rewrite or each.mbid in was_written)
+        and (options.rewrite or each.mbid in was_written)
     ]
     # Even a new entity can have child rows, if someone deleted its own row by hand.
     may_have_rows = changed
-    if manner.children_began_empty:  # then each DELETE would read a whole table
+    if options.children_began_empty:  # then each DELETE would read a whole table
         may_have_rows = [each for each in changed if each.mbid not in inserted and not each.stored.lacks_line]
     children.delete(connection, data_type, [each.mbid for each in may_have_rows])
     children.insert(connection, data_type, [each.record for each in changed if each.record])

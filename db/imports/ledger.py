@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from db.connection import Connection
 from db.model.data_types import DataType
-from db.model.envelopes import Arrival, Counts, Label, Position, Scope
+from db.model.envelopes import Arrival, Counts, Origin, Position, Scope
 from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_full
 from db.model.tables import IMPORTS, SIGHTINGS
 from db.tables.bulk import array
@@ -62,7 +62,7 @@ def last_dump_read(connection: Connection, data_type: DataType, *, with_catalogu
     return newest(connection, data_type, condition, [with_catalogue])
 
 
-def open_unlabelled(connection: Connection, data_type: DataType) -> Import | None:
+def open_without_origin(connection: Connection, data_type: DataType) -> Import | None:
     return newest(connection, data_type, "key IS NULL AND state = ANY (%s::text[])", [array(OPEN_STATES)])
 
 
@@ -94,17 +94,17 @@ def select(
     return [msgspec.convert(dict(zip(Import.__struct_fields__, row, strict=True)), Import) for row in rows]
 
 
-def find(connection: Connection, data_type: DataType, label: Label | None) -> Import | None:
-    """The import that the label names. Without a label, the one that no marker has ended yet."""
-    if label is None:
-        return open_unlabelled(connection, data_type)
-    return newest(connection, data_type, "key = %s", [label.key])
+def find(connection: Connection, data_type: DataType, origin: Origin | None) -> Import | None:
+    """The import that the origin names. Without an origin, the one that no marker has ended yet."""
+    if origin is None:
+        return open_without_origin(connection, data_type)
+    return newest(connection, data_type, "key = %s", [origin.key])
 
 
-def find_or_open(connection: Connection, data_type: DataType, label: Label | None) -> Found:
-    if entry := find(connection, data_type, label):
+def find_or_open(connection: Connection, data_type: DataType, origin: Origin | None) -> Found:
+    if entry := find(connection, data_type, origin):
         return Found(entry, is_new=False)
-    version = label.version if label else None
+    version = origin.version if origin else None
     opened = connection.execute(
         f"""
         INSERT INTO {IMPORTS} (data_type, key, version, dump_version, scope, state, is_first, began_after)
@@ -114,14 +114,14 @@ def find_or_open(connection: Connection, data_type: DataType, label: Label | Non
         """,
         [
             data_type.name,
-            label and label.key,
+            origin and origin.key,
             version and str(version),
             version and msgspec.json.encode(version),
-            (label.scope if label else Scope.UNSTATED).value,
-            (ImportState.RUNNING if label else ImportState.UNOPENED).value,
+            (origin.scope if origin else Scope.UNSTATED).value,
+            (ImportState.RUNNING if origin else ImportState.UNOPENED).value,
         ],
     )
-    entry = find(connection, data_type, label)
+    entry = find(connection, data_type, origin)
     assert entry
     return Found(entry, is_new=bool(opened.rowcount))
 

@@ -1,7 +1,7 @@
 """The beginning and the end of an import.
 
-A label says which import a record or a marker belongs to. The pipeline's messages have none, so this is also
-the one place that works their imports out: one runs from a record to the next `file_complete`.
+An origin says which import a record or a marker belongs to. The pipeline's messages have none, so this is
+also the one place that works their imports out: one runs from a record to the next `file_complete`.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from db import ordering
 from db.connection import Connection, one_value
 from db.imports import ledger
 from db.model.data_types import DataType, find_any_type
-from db.model.envelopes import Arrival, Label
+from db.model.envelopes import Arrival, Origin
 from db.model.imports import Import, ImportState
 from db.model.messages import Marker
 from db.model.tables import IMPORTS, SIGHTINGS
@@ -24,7 +24,7 @@ class Ending:
     """A marker, and how it came."""
 
     marker: Marker
-    label: Label | None = None
+    origin: Origin | None = None
     digest: int | None = None  # of its message, by which a redelivery is recognized
     arrival: Arrival = Arrival.FRESH
     why_partial: str | None = None
@@ -32,13 +32,13 @@ class Ending:
     source: str | None = None  # identifies the files of a load that left nothing out
 
 
-def import_for(connection: Connection, data_type: DataType, label: Label | None) -> Import:
-    """The import that a record with this label belongs to. It is opened if need be, and may be outdated."""
-    found = ledger.find_or_open(connection, data_type, label)
+def import_for(connection: Connection, data_type: DataType, origin: Origin | None) -> Import:
+    """The import that a record with this origin belongs to. It is opened if need be, and may be outdated."""
+    found = ledger.find_or_open(connection, data_type, origin)
     entry = found.entry
-    if label and found.is_new:
-        ordering.note_beginning(connection, data_type, label)
-    if entry.state is ImportState.RUNNING and (newer := ordering.newer_dump(connection, data_type, label)):
+    if origin and found.is_new:
+        ordering.note_beginning(connection, data_type, origin)
+    if entry.state is ImportState.RUNNING and (newer := ordering.newer_dump(connection, data_type, origin)):
         entry.state = ImportState.OUTDATED
         entry.reason = f"its dump is older than {newer}, which is stored; --allow-older goes back on purpose"
         ledger.update(connection, entry.id, state=entry.state.value, reason=entry.reason)
@@ -49,10 +49,10 @@ def apply(connection: Connection, data_type: DataType, ending: Ending) -> None:
     if ending.arrival is Arrival.REPLAYED:
         return  # out of its place in the stream, it would end the wrong import
     if ending.marker.type == "extraction_complete":
-        if ending.label is None:  # a labelled import has been told all that this says
+        if ending.origin is None:  # an import with an origin has been told all that this says
             _end_extraction(connection, data_type, ending.marker)
-    elif ending.label or not _undo_repeat(connection, data_type, ending):
-        entry = import_for(connection, data_type, ending.label)
+    elif ending.origin or not _undo_repeat(connection, data_type, ending):
+        entry = import_for(connection, data_type, ending.origin)
         if not entry.completed_at:
             _complete(connection, entry, ending, ending.marker.total_processed)
 
@@ -81,7 +81,7 @@ def _complete(connection: Connection, entry: Import, ending: Ending, announced: 
 def _undo_repeat(connection: Connection, data_type: DataType, ending: Ending) -> bool:
     """Whether this marker has been applied before. The records that came back with it are then given back."""
     ended = ledger.newest(connection, data_type, "marker_digest = %s", [ending.digest])
-    current = ledger.open_unlabelled(connection, data_type)
+    current = ledger.open_without_origin(connection, data_type)
     if not ended or (current and ending.arrival is Arrival.FRESH):
         return False
     if current:
@@ -110,7 +110,7 @@ def _end_extraction(connection: Connection, data_type: DataType, marker: Marker)
         return  # that extraction did not include this type
     name = marker.version or ""
     ended = ledger.newest(connection, data_type, "key IS NULL AND completed_at IS NOT NULL")
-    current = ledger.open_unlabelled(connection, data_type)
+    current = ledger.open_without_origin(connection, data_type)
     is_running = current is not None and current.state is ImportState.RUNNING
 
     if ended and ended.version in (None, name):

@@ -1,13 +1,23 @@
-"""What every source hands to ingest: batches of envelopes, labelled with their import if that is known."""
+"""What every source hands to ingest: batches of envelopes, with their origin if that is known."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from db.model.errors import BadMessage
 from db.model.versions import DumpVersion
+
+
+class BadMessage(Exception):
+    """Set this message aside. `reason` is the same for all messages with the same fault."""
+
+    def __init__(self, problem: str, field: str = "") -> None:
+        self.field = field
+        without_positions = re.sub(r"\[\d+\]", "[]", field)
+        self.reason = f"{without_positions}: {problem}" if field else problem
+        super().__init__(self.reason)
 
 
 class Scope(StrEnum):
@@ -18,7 +28,7 @@ class Scope(StrEnum):
     WHOLE = "whole"
 
 
-class Label(Struct, frozen=True, omit_defaults=True):
+class Origin(Struct, frozen=True, omit_defaults=True):
     """Names the import that a record belongs to. The pipeline's messages have none."""
 
     key: Annotated[str, Meta(pattern=r"\A[\w-]{1,64}\Z")]
@@ -83,7 +93,7 @@ class Batch:
     """Envelopes of one type, in their order, that all came in the same way."""
 
     envelopes: list[Envelope] = field(default_factory=list)
-    label: Label | None = None
+    origin: Origin | None = None
     arrival: Arrival = Arrival.FRESH
     expected: int | None = None  # the source's estimate of the whole import's size
     rewrite: bool = False  # write even what is unchanged

@@ -10,7 +10,7 @@ from db.model.versions import DumpVersion
 
 
 class ImportState(StrEnum):
-    """db/imports/lifecycle.py gives the verdicts."""
+    """db/imports/verdicts.py gives the verdicts."""
 
     UNOPENED = "unopened"  # it has had only refused messages, which may be strays, so it is not shown
     RUNNING = "running"
@@ -34,7 +34,7 @@ class Import(Struct):
     started_at: float = 0.0
     completed_at: float | None = None
     reason: str | None = None  # why it is not whole
-    key: str | None = None  # from its label
+    key: str | None = None  # from its origin
     version: str | None = None  # the dump's name
     dump_version: DumpVersion | None = None
     scope: Scope = Scope.UNSTATED

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from db.model.data_types import JSON_TYPES, MBID_PATTERN, DataType
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**53)]

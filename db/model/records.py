@@ -10,8 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from db.model.data_types import DataType
-from db.model.envelopes import CatalogueEntry
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage, CatalogueEntry
 from db.model.messages import (
     HEAD,
     LifeSpan,

@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
-from db.model.envelopes import Label, Position
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage, Origin, Position
 
 Headers = Mapping[str, Any]
 
 # From `publish`.
-LABEL = "x-import"
+ORIGIN = "x-import"
 EXPECTED = "x-expected-records"
 RESENT = "x-resent"  # after a lost connection, so the queue may have it twice
 # On a dead letter.
@@ -36,19 +35,19 @@ def whole_number(headers: Headers, name: str) -> int:
     return int(value) if isinstance(value, int) and 0 < value < 2**53 else 0
 
 
-def label_headers(label: Label) -> dict[str, Any]:
-    return {LABEL: msgspec.json.encode(label).decode()}
+def origin_headers(origin: Origin) -> dict[str, Any]:
+    return {ORIGIN: msgspec.json.encode(origin).decode()}
 
 
-def label_of(headers: Headers) -> Label | None:
-    text = headers.get(LABEL)
-    return _decode_label(text) if isinstance(text, str) and len(text) < _LONGEST_TEXT else None
+def origin_of(headers: Headers) -> Origin | None:
+    text = headers.get(ORIGIN)
+    return _decode_origin(text) if isinstance(text, str) and len(text) < _LONGEST_TEXT else None
 
 
 @lru_cache(64)
-def _decode_label(text: str) -> Label | None:
+def _decode_origin(text: str) -> Origin | None:
     try:
-        return msgspec.json.decode(text, type=Label)
+        return msgspec.json.decode(text, type=Origin)
     except ValueError:
         return None
 

@@ -1,26 +1,34 @@
-"""A consumer's life: connect, wait for its turn, work, and disconnect when all is done."""
+"""A consumer process: it connects, takes its type over, consumes, and disconnects when all is done."""
 
 import asyncio
+import faulthandler
+import gc
+import os
+import signal
+import sys
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
-from db.errors import Replaced
-from db.model.data_types import DataType
+from db.errors import IncompatibleDatabase, Replaced
+from db.model.data_types import QUEUE_TYPES, DataType
 from db.retrying import Backoff
 from procs.broker.connection import connect
 from procs.broker.errors import BrokerUnavailable
 from procs.broker.reconnecting import reconnecting
 from procs.broker.topology import Topology, declare
-from procs.consumer.background import in_background
-from procs.consumer.queue_watch import QueueWatch
 from procs.consumer.shift import Shift, ShiftEnd
 from procs.consumer.storage import Stopping, Storage
-from procs.consumer.turn import wait_for_turn
-from procs.runtime.board import Dependency, State
-from procs.runtime.logs import dropped_log_lines, log
+from procs.consumer.takeover import QueueWatch, wait_to_take_over
+from procs.runtime.board import Dependency, Slot, State
+from procs.runtime.forking import die_with_parent
+from procs.runtime.logs import configure_logging, dropped_log_lines, flush_log, log
 from procs.runtime.reporter import Reporter
 from procs.runtime.settings import Settings
-from procs.runtime.waiting import wait_for_event
+from procs.runtime.waiting import in_background, wait_for_event
 
+WAKE_SIGNAL = signal.SIGUSR2
+STACKS_SIGNAL = signal.SIGUSR1
+SIGNALS = (signal.SIGTERM, signal.SIGINT, WAKE_SIGNAL, STACKS_SIGNAL)
 _LARGEST_PREFETCH = 65535
 _BATCHES_A_WINDOW = 3
 _LAST_WRITE_SECONDS = 4  # after being asked to stop; the parent kills a consumer after six
@@ -107,7 +115,7 @@ class Consumer:
                     in_background(watch.watch_queue(broker)),
                     in_background(watch.watch_dead_letters(broker)),
                 ):
-                    channel = await wait_for_turn(broker, self._topology, storage, self._reporter, watch)
+                    channel = await wait_to_take_over(broker, self._topology, storage, self._reporter, watch)
                     wanted = min(_BATCHES_A_WINDOW * settings.postgres_batch_size, _LARGEST_PREFETCH)
                     window = await storage.claim(wanted)
                     self._shift = Shift(settings, self._topology, storage, self._reporter, watch)
@@ -130,3 +138,44 @@ class Consumer:
                 self._report.declared = await declare(broker, self._topology)
             if self._report.declared.queued:
                 return
+
+
+def run_consumer(settings: Settings, type_name: str, slot: Slot, stacks: Connection, delay: float) -> None:
+    die_with_parent()
+    configure_logging(settings.log_level, type_name)
+    faulthandler.enable(stacks.fileno())
+    faulthandler.register(STACKS_SIGNAL, stacks.fileno())
+    # A writer that waits for the interpreter leaves PostgreSQL idle.
+    sys.setswitchinterval(0.001)
+    reporter = Reporter(slot)
+    status = 1
+    try:
+        asyncio.run(_serve(Consumer(settings, QUEUE_TYPES[type_name], reporter), delay))
+        status = 0
+    except IncompatibleDatabase as error:
+        reporter.note_exit(str(error), is_fatal=True)
+    except WriteHung as error:
+        faulthandler.dump_traceback(stacks.fileno())
+        reporter.note_exit(str(error), is_fatal=False)
+    except Exception as error:
+        log.critical("💥 Crashed", exc_info=True)
+        reporter.note_exit(f"crashed: {type(error).__name__}", is_fatal=False)
+    finally:
+        flush_log()
+        os._exit(status)  # without waiting for a thread that may never return
+
+
+async def _serve(consumer: Consumer, delay: float) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, consumer.stop)
+    loop.add_signal_handler(signal.SIGINT, consumer.stop)
+    loop.add_signal_handler(WAKE_SIGNAL, consumer.wake)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _collect_garbage()
+    await consumer.run(delay)
+
+
+def _collect_garbage() -> None:
+    """By the clock: a closed connection is a cycle of few objects, which can hold megabytes of messages."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(10, _collect_garbage)

@@ -18,8 +18,8 @@ from procs.broker.headers import reason_of, refusal_headers
 from procs.broker.publisher import Publisher, persistent
 from procs.broker.reconnecting import reconnecting
 from procs.broker.topology import Topology, declare, look_at
-from procs.consumer.deliveries import Delivery
 from procs.consumer.storage import Storage
+from procs.consumer.subscription import Delivery
 from procs.runtime.board import Dependency
 from procs.runtime.logs import log
 from procs.runtime.reporter import Reporter

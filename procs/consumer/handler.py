@@ -7,13 +7,12 @@ from functools import partial
 from db.errors import TimedOut
 from db.model.envelopes import Batch
 from db.model.imports import ImportState
-from db.writer import Manner
+from db.writer import WriteOptions
 from procs.consumer.aftermath import Aftermath
 from procs.consumer.dead_letters import DeadLetters
-from procs.consumer.deliveries import Delivery
 from procs.consumer.storage import UNQUEUED_ENTITIES, OnFailure, Storage
-from procs.ingest.ingest import Ingest
-from procs.ingest.job import Job
+from procs.consumer.subscription import Delivery
+from procs.ingest.ingest import Ingest, Job
 from procs.runtime.logs import log
 from procs.runtime.reporter import Reporter
 
@@ -28,7 +27,7 @@ class Handler:
         self._dead_letters = dead_letters
         self._aftermath = aftermath
         self._reporter = reporter
-        self._ingest = Ingest(storage.pool, storage.lease, Manner(unwritten_entities=UNQUEUED_ENTITIES))
+        self._ingest = Ingest(storage.pool, storage.lease, WriteOptions(unwritten_entities=UNQUEUED_ENTITIES))
         self._last_import_id: int | None = None
 
     async def handle(self, deliveries: Sequence[Delivery], on_outage: OnFailure = None) -> int:
@@ -40,7 +39,7 @@ class Handler:
             return 0
 
         expected = max(delivery.expected for delivery in deliveries) or None
-        job = Job(Batch(list(deliveries), first.route.label, first.route.arrival, expected), self._reporter)
+        job = Job(Batch(list(deliveries), first.route.origin, first.route.arrival, expected), self._reporter)
         started = time.monotonic()
         await self._storage.persist(partial(self._write, job), on_outage)
         self._reporter.tally.add_write(time.monotonic() - started)

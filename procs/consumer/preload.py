@@ -5,7 +5,7 @@ import signal
 
 from db.model.data_types import QUEUE_TYPES
 from db.model.records import record_mapper
-from procs.consumer.main import SIGNALS
+from procs.consumer.consumer import SIGNALS
 
 for _data_type in QUEUE_TYPES.values():
     record_mapper(_data_type)

@@ -11,12 +11,11 @@ from functools import partial
 from db import held
 from db.errors import DatabaseUnavailable
 from db.held import Held, Purpose
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage
 from db.model.messages import only_mbid_in
-from procs.consumer.deliveries import Delivery, DeliveryReader, identify
 from procs.consumer.handler import Handler
-from procs.consumer.inbox import Inbox
 from procs.consumer.storage import Stopping, Storage
+from procs.consumer.subscription import Delivery, DeliveryReader, Inbox, identify
 from procs.runtime.reporter import Reporter
 
 # How many are tried together, by the number of deaths so far. Past the end, the first one is refused.

@@ -7,20 +7,17 @@ from db.model.digests import digest
 from procs.broker.connection import Broker, Channel
 from procs.broker.topology import Topology
 from procs.consumer.aftermath import Aftermath
-from procs.consumer.background import in_background
 from procs.consumer.dead_letters import DeadLetters
-from procs.consumer.deliveries import Delivery
 from procs.consumer.handler import Handler
-from procs.consumer.inbox import Inbox
-from procs.consumer.queue_watch import QueueWatch
 from procs.consumer.returned import Returned
 from procs.consumer.storage import Storage
-from procs.consumer.subscription import Subscription
+from procs.consumer.subscription import Delivery, Inbox, Subscription
+from procs.consumer.takeover import QueueWatch
 from procs.runtime.board import State
 from procs.runtime.logs import log
 from procs.runtime.reporter import Reporter
 from procs.runtime.settings import Settings
-from procs.runtime.waiting import wait_for_event
+from procs.runtime.waiting import in_background, wait_for_event
 
 _LOOK_SECONDS = 1.0
 _HANDOVER_QUIET_SECONDS = 0.2  # with nothing in hand for this long, the queue is empty

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from db import lease, ordering
 from db.connection import Database
 from db.model.data_types import DataType
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage
 from db.model.messages import HEAD, MARKER, decode
 from procs.broker.connection import Broker, connect
 from procs.broker.headers import SUPERSEDED, replay_headers

@@ -35,7 +35,7 @@ class Finished:
 
     data_type: DataType
     records: int
-    key: str | None = None  # its label's
+    key: str | None = None  # its origin's
     checksums_compared: int = 0
     # Only a load knows the rest.
     counts: Counts = field(default_factory=Counts)

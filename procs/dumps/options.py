@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
-from db.model.envelopes import Label, Scope
+from db.model.envelopes import Origin, Scope
 from db.model.versions import DumpVersion
 
 
@@ -14,6 +14,6 @@ class ImportOptions:
     allow_older: bool = False
     dry_run: bool = False
 
-    def new_label(self, version: DumpVersion | None) -> Label:
+    def new_origin(self, version: DumpVersion | None) -> Origin:
         is_update = self.limit is not None and self.scope is Scope.UNSTATED
-        return Label(uuid.uuid4().hex, version, Scope.UPDATE if is_update else self.scope, self.allow_older)
+        return Origin(uuid.uuid4().hex, version, Scope.UPDATE if is_update else self.scope, self.allow_older)

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from db.model.data_types import QUEUE_TYPES, DataType
-from db.model.envelopes import Envelope
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage, Envelope
 from db.model.messages import HEAD, decode, probable_mbid, record_decoder
 from procs.dumps.errors import Unreadable
 from procs.dumps.lines import LostLine, Text, count_lines, split

@@ -13,8 +13,7 @@ from db.model.catalogue import Area, Reads, Reference, Shape
 from db.model.data_types import DataType
 from db.model.digests import digest, encode_canonically, exact_number
 from db.model.dump_relations import DumpRelation
-from db.model.envelopes import CatalogueEntry, Envelope
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage, CatalogueEntry, Envelope
 from db.model.messages import ANYTHING, LifeSpan, decode, is_mbid
 from db.model.tables import encode_rows
 
@@ -27,36 +26,36 @@ _pack = msgspec.msgpack.Encoder().encode
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _FieldMapping:
     """Where a line has a field of the message."""
 
     reads: Reads
     value: Callable[[Any], Any]
 
 
-def _as_is(key: str, kind: Any = str) -> _Origin:
-    return _Origin({key: kind}, attrgetter(key))
+def _as_is(key: str, kind: Any = str) -> _FieldMapping:
+    return _FieldMapping({key: kind}, attrgetter(key))
 
 
-def _name_of_area(key: str) -> _Origin:
+def _name_of_area(key: str) -> _FieldMapping:
     keys = [key, f"old_{key}"] if f"old_{key}" in _OLD_KEYS else [key]
 
     def value(line: Any) -> str | None:
         area = getattr(line, keys[0]) or getattr(line, keys[-1])
         return area.name if area else None
 
-    return _Origin(dict.fromkeys(keys, Area), value)
+    return _FieldMapping(dict.fromkeys(keys, Area), value)
 
 
 # Any other field is text, under its hyphenated name.
-_ORIGINS = {
-    "mb_type": _Origin({"primary_type": str, "type": str}, lambda line: line.primary_type or line.type),
+_FIELD_MAPPINGS = {
+    "mb_type": _FieldMapping({"primary_type": str, "type": str}, lambda line: line.primary_type or line.type),
     "area": _name_of_area("area"),
     "begin_area": _name_of_area("begin_area"),
     "end_area": _name_of_area("end_area"),
     "label_code": _as_is("label_code", int),
-    "life_span": _Origin({"life_span": LifeSpan}, lambda line: line.life_span or LifeSpan()),
-    "release_group_mbid": _Origin(
+    "life_span": _FieldMapping({"life_span": LifeSpan}, lambda line: line.life_span or LifeSpan()),
+    "release_group_mbid": _FieldMapping(
         {"release_group": Reference}, lambda line: line.release_group and line.release_group.id
     ),
     "aliases": _as_is("aliases", list[Any]),
@@ -75,11 +74,13 @@ class _Translator:
         self._discogs_url = re.compile(
             rf"(?:^|[/.])discogs\.com/{discogs_kind}/([0-9]{{1,18}})(?:[-/?#]|$)", re.IGNORECASE
         )
-        origins = {"id": _as_is("id"), "name": _as_is(data_type.title_key)}
-        origins |= {name: _ORIGINS.get(name) or _as_is(name) for name in names if name != self._discogs_field}
-        self._values = [(name, origin.value) for name, origin in origins.items()]
+        mappings = {"id": _as_is("id"), "name": _as_is(data_type.title_key)}
+        mappings |= {
+            name: _FIELD_MAPPINGS.get(name) or _as_is(name) for name in names if name != self._discogs_field
+        }
+        self._values = [(name, mapping.value) for name, mapping in mappings.items()]
 
-        readers: list[Any] = [*origins.values()]
+        readers: list[Any] = [*mappings.values()]
         if with_catalogue:
             readers += [*data_type.catalogue_columns, *data_type.child_tables]
         reads: dict[str, Any] = {"relations": list[DumpRelation]}

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 from db.connection import Connection, Database
 from db.errors import TimedOut, WriteFailed
 from db.experiments import fails_by_itself
-from db.model.envelopes import Counts, Envelope
-from db.model.errors import BadMessage
+from db.model.envelopes import BadMessage, Counts, Envelope
 from db.model.messages import overlong_field
 from db.model.tables import Table
 

@@ -2,25 +2,26 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Protocol
+
+from msgspec import structs
 
 from db import writer
-from db.admission import Change, admit, digest_content, fall_back
+from db.admission import Admission, Change, admit, digest_content, fall_back
 from db.connection import Database
 from db.errors import DUPLICATE_KEY, DatabaseUnavailable, TimedOut, WriteFailed
 from db.imports import ledger, markers
 from db.imports.markers import Ending
 from db.lease import Lease
-from db.model.envelopes import Arrival, Counts
-from db.model.errors import BadMessage
+from db.model.envelopes import Arrival, BadMessage, Batch, Counts
 from db.model.records import record_mapper
-from db.writer import Manner
+from db.writer import WriteOptions
 from procs.ingest import blame
-from procs.ingest.job import Job
 from procs.ingest.pool import Pool
 from procs.runtime.board import Phase
 
@@ -30,15 +31,48 @@ _MOST_POSTPONED = 10
 _CAUTIOUS_JOBS = 100  # where one duplicate key was, more are likely
 
 
+class Meter(Protocol):
+    """Is told of a job's progress, from whichever thread made it."""
+
+    def add_committed(self, counts: Counts) -> None:
+        """These records have been committed. Refused ones are not among them: the source counts those."""
+
+    def add_time(self, phase: Phase, seconds: float) -> None:
+        """A writer has spent this long."""
+
+
+@dataclass
+class Job:
+    """A batch on its way in. It remembers how far it has come, so an outage repeats only the rest."""
+
+    batch: Batch
+    meter: Meter
+    admission: Admission | None = None
+    unwritten: dict[str, Change] = field(default_factory=dict)  # by MBID
+    with_skipped_items: list[str] = field(default_factory=list)  # MBIDs with an unusable relation or link
+    may_be_written: bool = False  # a connection was lost, perhaps just after a commit
+
+    def add_counts(self, counts: Counts) -> None:
+        self.meter.add_committed(structs.replace(counts, dead_lettered=0))
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.meter.add_time(phase, time.monotonic() - started)
+
+
 class Ingest:
     """Writes one type, for the holder of its lease. Used by one thread at a time."""
 
-    def __init__(self, pool: Pool, lease: Lease, manner: Manner) -> None:
+    def __init__(self, pool: Pool, lease: Lease, options: WriteOptions) -> None:
         self._pool = pool
         self.lease = lease
         self._data_type = lease.data_type
         self._to_record = record_mapper(lease.data_type)
-        self.usual_manner = manner
+        self.usual_options = options
         self._threads = ThreadPoolExecutor(max(len(pool) - 1, 1), "writer")
         self._largest_part = sys.maxsize  # halved by a timeout, and doubled again by quick writes
         self._quick_seconds = 0.0
@@ -138,33 +172,33 @@ class Ingest:
             record.catalogue = envelope.catalogue
 
     def _try(self, job: Job, database: Database, part: Sequence[Change]) -> WriteFailed | None:
-        manner = self._manner(job)
-        failure = self._commit(job, database, part, manner)
+        options = self._options_for(job)
+        failure = self._commit(job, database, part, options)
         if failure and failure.signature.sqlstate == DUPLICATE_KEY:
             failure_was_in_entities = failure.signature.constraint == f"{self._data_type.table.name}_pkey"
             # Rows that should not exist do: the other end's, or the leftovers of another program.
-            failure = self._commit(job, database, part, self._manner(job, is_cautious=True))
+            failure = self._commit(job, database, part, self._options_for(job, is_cautious=True))
             if failure_was_in_entities:
                 self._may_assume_new = False
             else:
                 self._cautious_jobs = _CAUTIOUS_JOBS
         return failure
 
-    def _manner(self, job: Job, *, is_cautious: bool = False) -> Manner:
-        manner = replace(
-            self.usual_manner, is_cautious=is_cautious or job.may_be_written, rewrite=job.batch.rewrite
+    def _options_for(self, job: Job, *, is_cautious: bool = False) -> WriteOptions:
+        options = replace(
+            self.usual_options, is_cautious=is_cautious or job.may_be_written, rewrite=job.batch.rewrite
         )
-        return replace(manner, unwritten_entities=()) if self._cautious_jobs else manner
+        return replace(options, unwritten_entities=()) if self._cautious_jobs else options
 
     def _commit(
-        self, job: Job, database: Database, part: Sequence[Change], manner: Manner
+        self, job: Job, database: Database, part: Sequence[Change], options: WriteOptions
     ) -> WriteFailed | None:
         assert job.admission
         started = time.monotonic()
         try:
             with ExitStack() as commit_timer, self.lease.writing(database) as connection:
                 with job.timing(Phase.WRITE):
-                    counts = writer.store(connection, self._data_type, job.admission.entry, part, manner)
+                    counts = writer.store(connection, self._data_type, job.admission.entry, part, options)
                 refused = [change for change in part if change.record is None]
                 counts += _counts_for_refusing(refused)
                 commit_timer.enter_context(job.timing(Phase.COMMIT))
@@ -180,9 +214,11 @@ class Ingest:
     def _judge(self, job: Job, database: Database, suspect: Change, failure: WriteFailed) -> None:
         assert job.admission
         tables = writer.tables_written(self._data_type, suspect)
-        manner = self._manner(job, is_cautious=True)
+        options = self._options_for(job, is_cautious=True)
         with self.lease.writing(database) as connection:
-            write = partial(writer.store, connection, self._data_type, job.admission.entry, [suspect], manner)
+            write = partial(
+                writer.store, connection, self._data_type, job.admission.entry, [suspect], options
+            )
             stored = blame.try_again_alone(database, connection, tables, write, failure)
             # One that could not even be decoded has its refusal already.
             counts = _counts_for_refusing([suspect]) if stored is None or suspect.envelope.refusal else stored

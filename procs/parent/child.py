@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
-from procs.consumer.main import STACKS_SIGNAL, run_consumer
+from procs.consumer.consumer import STACKS_SIGNAL, run_consumer
 from procs.parent.watched import Restart, RestartKind, Watched
 from procs.runtime.board import Report
 from procs.runtime.forking import CONTEXT

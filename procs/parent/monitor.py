@@ -4,17 +4,16 @@ import asyncio
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import psutil
 
-from procs.parent.observation import Observation
-from procs.parent.pace import Pace
-from procs.parent.probes import Probes
+from procs.parent.observation import Observation, Pace
 from procs.parent.status import Status, describe, overall, remarks
 from procs.parent.watched import Watched
-from procs.runtime.board import State
+from procs.runtime.board import Dependency, State
 from procs.runtime.settings import Settings
 
 _CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
@@ -28,6 +27,22 @@ _SUMMED_FIELDS = (
     "rate",
     "restarts",
 )
+
+
+@dataclass
+class Probes:
+    failures: dict[Dependency, str] = field(default_factory=dict)  # of the last try, with the reason
+    _tried: set[Dependency] = field(default_factory=set)
+
+    def note(self, dependency: Dependency, failure: Exception | None) -> None:
+        self._tried.add(dependency)
+        if failure:
+            self.failures[dependency] = str(failure)
+        else:
+            self.failures.pop(dependency, None)
+
+    def is_up(self, dependency: Dependency) -> bool | None:
+        return dependency not in self.failures if dependency in self._tried else None
 
 
 class _Usage(NamedTuple):

@@ -1,22 +1,37 @@
-"""The parent's life: start the consumers, keep watch and serve, stop them."""
+"""The parent's life: it starts the consumers, watches them and the servers, serves HTTP, and stops."""
 
 import asyncio
 import os
 import signal
 import socket
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from importlib.metadata import version
 
+import psutil
+
+from db.connection import CONNECT_SECONDS
+from db.errors import DatabaseUnavailable, TooManyConnections
+from procs.broker.connection import connect
+from procs.broker.errors import BrokerUnavailable
+from procs.broker.topology import Topology, declare
+from procs.consumer.consumer import WAKE_SIGNAL
 from procs.parent.child import Child
+from procs.parent.logbook import log_progress, log_trouble
 from procs.parent.monitor import Monitor
-from procs.parent.progress_log import log_progress
-from procs.parent.refresh import probe_database, refresh_topology
+from procs.parent.status import stuck_reason
 from procs.parent.supervisor_api import SupervisorApi
-from procs.parent.trouble_log import log_trouble
-from procs.parent.watchdog import reap_orphans, watch
 from procs.parent.web.app import web_app
 from procs.parent.web.server import HttpServer
+from procs.runtime.board import Dependency, State
+from procs.runtime.database import new_database
+from procs.runtime.forking import helper_processes
 from procs.runtime.logs import log
 from procs.runtime.settings import Settings
+from procs.runtime.waiting import in_daemon_thread
+
+_UNANSWERED_SECONDS = 3  # a consumer that has waited this long may be facing a frozen server
 
 
 async def serve(settings: Settings, http: socket.socket, control: socket.socket) -> str | None:
@@ -69,3 +84,72 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
     else:
         log.info("👋 Stopped", message_counts=monitor.health()["message_counts"])
     return reason
+
+
+async def watch(children: Iterable[Child], settings: Settings) -> None:
+    while True:
+        await asyncio.sleep(settings.stuck_check_interval)
+        await asyncio.gather(*(_check(child, settings.heartbeat_timeout) for child in children))
+
+
+def reap_orphans() -> None:
+    """One by one: a blanket wait would take the statuses that multiprocessing waits for."""
+    if os.getpid() == 1:
+        for orphan in psutil.Process().children():
+            if orphan.pid not in helper_processes():
+                with suppress(ChildProcessError):
+                    os.waitpid(orphan.pid, os.WNOHANG)
+
+
+async def _check(child: Child, timeout: float) -> None:
+    if child.process and (reason := stuck_reason(time.monotonic() - child.slot.heartbeat, timeout)):
+        await child.replace(reason)
+
+
+async def refresh_topology(children: Mapping[str, Child], monitor: Monitor, settings: Settings) -> None:
+    """Again and again, because deleting an exchange silently unbinds our queue."""
+    await asyncio.sleep(settings.startup_delay)
+    while settings.topology_refresh_interval:
+        await asyncio.sleep(settings.topology_refresh_interval)
+        try:
+            await _refresh(children, settings)
+        except BrokerUnavailable as failure:
+            monitor.probes.note(Dependency.BROKER, failure)
+        else:
+            monitor.probes.note(Dependency.BROKER, None)
+
+
+async def probe_database(monitor: Monitor, settings: Settings) -> None:
+    """At each topology refresh while a consumer is disconnected, and whenever one gets no answer."""
+    tried_at = time.monotonic()
+    while True:
+        await asyncio.sleep(min(1, settings.topology_refresh_interval or 1))
+        seen = monitor.observations()
+        is_due = 0 < settings.topology_refresh_interval <= time.monotonic() - tried_at
+        if (
+            Dependency.DATABASE in monitor.probes.failures
+            or any(each.database_busy_for > _UNANSWERED_SECONDS for each in seen)
+            or (is_due and any(each.report.state is State.DISCONNECTED for each in seen))
+        ):
+            monitor.probes.note(Dependency.DATABASE, await in_daemon_thread(lambda: _try_database(settings)))
+            tried_at = time.monotonic()
+
+
+async def _refresh(children: Mapping[str, Child], settings: Settings) -> None:
+    async with connect(settings, "topology refresh") as broker:
+        for name, child in children.items():
+            child.declared = await declare(broker, Topology(settings.musicbrainz_exchange_prefix, name))
+            for problem in child.declared.problems:
+                log.error("🧭 A declaration failed", data_type=name, reason=problem)
+            if child.declared.queued and child.slot.read().state is State.DISCONNECTED:
+                child.send(WAKE_SIGNAL)
+
+
+def _try_database(settings: Settings) -> DatabaseUnavailable | None:
+    try:
+        with closing(new_database(settings)) as database, database.connected(CONNECT_SECONDS):
+            return None
+    except TooManyConnections:
+        return None  # it answers, and our consumers may well be the ones that fill it
+    except DatabaseUnavailable as failure:
+        return failure

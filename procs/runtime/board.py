@@ -30,7 +30,7 @@ class State(StrEnum):
     WORKING = "working"
     IDLE = "idle"
     DISCONNECTED = "disconnected"  # its import is complete and its queue quiet
-    # What only the parent can tell: see procs/parent/condition.py.
+    # What only the parent can tell: see procs/parent/status.py.
     WAITING = "waiting"  # for a server
     SLOW = "slow"
     STALLED = "stalled"

@@ -3,15 +3,14 @@
 from db.imports import ledger, pruning, verdicts
 from db.lease import HolderKind, Lease
 from db.model.data_types import QUEUE_TYPES
-from db.model.envelopes import Batch, Counts, Label, Scope
+from db.model.envelopes import Batch, Counts, Origin, Scope
 from db.model.versions import DumpVersion
 from db.retrying import retrying_contention
-from db.writer import Manner
+from db.writer import WriteOptions
 from procs.broker import headers as amqp_headers
-from procs.consumer.deliveries import DeliveryReader, identify
 from procs.consumer.storage import UNQUEUED_ENTITIES
-from procs.ingest.ingest import Ingest
-from procs.ingest.job import Job
+from procs.consumer.subscription import DeliveryReader, identify
+from procs.ingest.ingest import Ingest, Job
 from procs.ingest.pool import Pool
 from tests.support.messages import encode, file_complete
 
@@ -27,12 +26,12 @@ class Meter:
         pass
 
 
-def label(key, dump=None, sequence=None, scope=Scope.UNSTATED, allow_older=False):
+def origin(key, dump=None, sequence=None, scope=Scope.UNSTATED, allow_older=False):
     """The headers that `publish` would send. `dump` is a folder's name."""
     version = dump and DumpVersion.from_name(dump)
     if sequence:
         version = DumpVersion(sequence, version and version.started_at)
-    return amqp_headers.label_headers(Label(key, version, scope, allow_older))
+    return amqp_headers.origin_headers(Origin(key, version, scope, allow_older))
 
 
 class Storage:
@@ -50,13 +49,13 @@ class Storage:
     def take_over(self, kind):
         lease = Lease(QUEUE_TYPES[kind], HolderKind.CONSUMER)
         lease.claim(self.database)
-        manner = Manner(unwritten_entities=UNQUEUED_ENTITIES)
-        self._ingests[kind] = self.site.closing(Ingest(self.pool, lease, manner))
+        options = WriteOptions(unwritten_entities=UNQUEUED_ENTITIES)
+        self._ingests[kind] = self.site.closing(Ingest(self.pool, lease, options))
 
     def job(self, messages, *, redelivered=False, headers=None):
         self.batch = [_delivery(message, redelivered, headers) for message in messages]
         route = self.batch[0].route
-        return Job(Batch(self.batch, route.label, route.arrival), Meter())
+        return Job(Batch(self.batch, route.origin, route.arrival), Meter())
 
     def write(self, kind, messages, *, wins=True, **how):
         """Unless `wins` is false, the messages enter the model."""

@@ -3,12 +3,10 @@
 import pytest
 
 from db.model.imports import Import, ImportState
-from procs.consumer.deliveries import DeliveryReader, identify
-from procs.consumer.inbox import BATCH_BYTES, Inbox
 from procs.consumer.shift import should_disconnect
+from procs.consumer.subscription import BATCH_BYTES, DeliveryReader, Inbox, identify
 from procs.parent.child import restart_delay
-from procs.parent.observation import Observation
-from procs.parent.pace import Pace
+from procs.parent.observation import Observation, Pace
 from procs.parent.status import describe, overall, remarks
 from procs.runtime.board import Declared, Dependency, Report, State, Tally
 from tests.support.messages import encode, file_complete, record, records

@@ -214,7 +214,7 @@ def test_a_discogs_link_that_has_ended_is_the_last_choice(ended, expected):
     assert translated(LABELS, record(1, type=None, relations=relations))["discogs_label_id"] == expected
 
 
-@pytest.mark.parametrize("copy", ["label.tar.xz.1", "label.tar (1).xz", "label(2).tar.xz", "label.tar.zst"])
+@pytest.mark.parametrize("copy", ["label.tar.xz.1", "label.tar (1).xz", "origin(2).tar.xz", "label.tar.zst"])
 def test_a_second_download_beside_the_first_is_not_passed_over(read, copy):
     read("label.tar.xz", content := archive("label", lines_of("labels", DUMP["labels"])))
     with pytest.raises(Failure, match=r"Both .* hold labels"):

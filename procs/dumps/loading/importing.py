@@ -9,9 +9,9 @@ from db import indexes, ordering
 from db.imports import ledger, markers, pruning, verdicts
 from db.imports.markers import Ending
 from db.lease import HolderKind, Lease
-from db.model.envelopes import Counts, Label
+from db.model.envelopes import Counts, Origin
 from db.model.messages import Marker
-from db.writer import Manner
+from db.writer import WriteOptions
 from procs.dumps.content import Content, opened
 from procs.dumps.events import BadLines, Finished, Notice, Progress, Pruned
 from procs.dumps.loading import planning
@@ -38,8 +38,8 @@ class Importer:
         self._files = files
         self._data_type = files.data_type
         self._lease = Lease(files.data_type, HolderKind.LOAD)
-        self._manner = Manner(rewrite=lane.options.rewrite)
-        self._label: Label | None = None
+        self._manner = WriteOptions(rewrite=lane.options.rewrite)
+        self._origin: Origin | None = None
         self._why_partial: str | None = None
         self._was_out_of_order = False
         self._expected: int | None = None
@@ -100,8 +100,8 @@ class Importer:
             )
         self._say(f"{self._data_type.name}: some MBIDs come more than once, so it is read again, in order")
         first = self._finished
-        self._label, self._finished = None, Finished(self._data_type, records=0)
-        self._manner = Manner(rewrite=True)
+        self._origin, self._finished = None, Finished(self._data_type, records=0)
+        self._manner = WriteOptions(rewrite=True)
         self._emit = lambda event: None if isinstance(event, BadLines) else self._lane.reporting.emit(event)
         self._import(in_order=True)
         self._finished.counts = first.counts
@@ -112,23 +112,23 @@ class Importer:
         for source in self._files.sources:
             if limit != 0:
                 with opened(source) as content:
-                    self._label = self._label or self._begin(content)
+                    self._origin = self._origin or self._begin(content)
                     limit = self._read(content, limit, bytes_before, in_order=in_order or limit is not None)
             bytes_before += source.size or 0
 
-    def _begin(self, content: Content) -> Label:
-        label = self._options.new_label(content.facts.version)
-        self._finished.key = label.key
+    def _begin(self, content: Content) -> Origin:
+        origin = self._options.new_origin(content.facts.version)
+        self._finished.key = origin.key
         if not self._options.dry_run:
-            self._persist(partial(self._open_import, content, label))
-        return label
+            self._persist(partial(self._open_import, content, origin))
+        return origin
 
-    def _open_import(self, content: Content, label: Label) -> None:
+    def _open_import(self, content: Content, origin: Origin) -> None:
         with self._lease.writing(self._database) as connection:
             # Only now does a pipe or a download show how old it is.
-            if not label.allow_older and (newer := ordering.newer_dump(connection, self._data_type, label)):
-                raise planning.too_old(content.source, label.version, newer)
-            markers.import_for(connection, self._data_type, label)
+            if not origin.allow_older and (newer := ordering.newer_dump(connection, self._data_type, origin)):
+                raise planning.too_old(content.source, origin.version, newer)
+            markers.import_for(connection, self._data_type, origin)
         self._lane.reporting.look(self._database, self._data_type)
 
     def _read(self, content: Content, limit: int | None, bytes_before: int, *, in_order: bool) -> int | None:
@@ -162,11 +162,11 @@ class Importer:
         return dispatch.limit
 
     def _destination(self) -> Destination | None:
-        assert self._label
+        assert self._origin
         if self._options.dry_run:
             return None
         manner = replace(self._manner, unwritten_entities=frozenset(self._lane.unwritten_entities))
-        return Destination(self._lease, self._label, manner, self._expected)
+        return Destination(self._lease, self._origin, manner, self._expected)
 
     def _build_indexes(self) -> None:
         if self._options.with_catalogue:
@@ -185,7 +185,7 @@ class Importer:
                 data_type,
                 Ending(
                     marker,
-                    self._label,
+                    self._origin,
                     why_partial=self._why_partial,
                     source=identity,
                     has_catalogue=self._options.with_catalogue,
@@ -193,7 +193,7 @@ class Importer:
             )
         verdicts.give_verdicts(self._database, data_type)
         with self._database.reading() as connection:
-            finished.entry = ledger.find(connection, data_type, self._label)
+            finished.entry = ledger.find(connection, data_type, self._origin)
 
     def _persist(self, job: Callable[[], T]) -> T:
         return persist(job, self._lane.reporting.note_outage, self._data_type.name)

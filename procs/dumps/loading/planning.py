@@ -38,7 +38,7 @@ def without_outdated(
         return list(imports)
     with database.reading() as connection:
         newer = [
-            ordering.newer_dump(connection, each.data_type, options.new_label(each.version))
+            ordering.newer_dump(connection, each.data_type, options.new_origin(each.version))
             for each in imports
         ]
     current = [files for files, dump in zip(imports, newer, strict=True) if dump is None]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from db.connection import Database
 from db.lease import Lease
-from db.model.envelopes import Counts, Label
-from db.writer import Manner
+from db.model.envelopes import Counts, Origin
+from db.writer import WriteOptions
 from procs.dumps.content import Piece
 from procs.dumps.lines import Text
 from procs.dumps.reader import BadLine, Reader
@@ -28,8 +28,8 @@ Material = Text | Piece | list[Seam]
 @dataclass(frozen=True)
 class Destination:
     lease: Lease
-    label: Label
-    manner: Manner
+    origin: Origin
+    manner: WriteOptions
     expected: int | None = None
 
 

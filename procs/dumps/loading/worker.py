@@ -13,8 +13,7 @@ from procs.dumps.lines import Text
 from procs.dumps.loading.persistence import Outage, persist
 from procs.dumps.loading.tasks import Chore, Destination, Result, Task
 from procs.dumps.reader import Run
-from procs.ingest.ingest import Ingest
-from procs.ingest.job import Job
+from procs.ingest.ingest import Ingest, Job
 from procs.ingest.pool import Pool
 from procs.runtime.database import new_database
 from procs.runtime.forking import become_worker
@@ -58,10 +57,12 @@ class _Worker:
         if name not in self._ingests or self._ingests[name].lease != lease:
             self._ingests[name] = Ingest(self._pool, lease, manner)
         ingest = self._ingests[name]
-        ingest.usual_manner = manner
+        ingest.usual_options = manner
         # A file of messages can hold lines of a dump, and those alone have a catalogue.
         for envelopes in run.by_kind():
-            batch = Batch(envelopes, destination.label, expected=destination.expected, rewrite=manner.rewrite)
+            batch = Batch(
+                envelopes, destination.origin, expected=destination.expected, rewrite=manner.rewrite
+            )
             job = Job(batch, result)
             persist(partial(ingest.write, job), self._tell, name)
             result.with_skipped_items += job.with_skipped_items

@@ -91,7 +91,7 @@ class Round:
         with self._database.reading() as connection:
             if schema.current_version(connection) < schema.CORE.latest_version:
                 return True  # only in a dry run
-            newer = ordering.newer_dump(connection, data_type, self._options.new_label(latest))
+            newer = ordering.newer_dump(connection, data_type, self._options.new_origin(latest))
         if newer:
             return self._options.allow_older
         loaded = self._last_dump(data_type)

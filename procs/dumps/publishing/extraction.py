@@ -31,17 +31,17 @@ def publish_sources(
 def _extraction_complete(
     dump: list[ImportFiles], options: ImportOptions, started: datetime, counts: dict[str, int]
 ) -> Consignment:
-    """For the exchanges' other consumers. Its label tells ours that it has nothing new to say."""
+    """For the exchanges' other consumers. Its origin tells ours that it has nothing new to say."""
     version = dump[0].version
     name = str(version) if version else f"{started:%Y%m%d-%H%M%S}"
-    label = options.new_label(version)
+    origin = options.new_origin(version)
     return marker(
-        "extraction_complete", label, version=name, started_at=started.isoformat(), record_counts=counts
+        "extraction_complete", origin, version=name, started_at=started.isoformat(), record_counts=counts
     )
 
 
 async def _tell_all(settings: Settings, announcement: Consignment) -> None:
     for name in QUEUE_TYPES:
         async with Outbox(settings, name, max_backlog=2**62, say=lambda _notice: None) as outbox:
-            await outbox.send(Consignment(announcement.lines, announcement.label))
+            await outbox.send(Consignment(announcement.lines, announcement.origin))
             await outbox.wait_for_confirmations()

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from db.model.envelopes import Label, Scope
+from db.model.envelopes import Origin, Scope
 from procs.dumps.content import Content, opened
 from procs.dumps.events import BadLines, Event, Finished, Notice, Progress
 from procs.dumps.lines import texts_in_order
@@ -31,9 +31,9 @@ class FeedJob:
     max_backlog: int
 
 
-def marker(kind: str, label: Label, **fields: Any) -> Consignment:
+def marker(kind: str, origin: Origin, **fields: Any) -> Consignment:
     body = msgspec.json.encode({"type": kind, "timestamp": datetime.now(UTC).isoformat(), **fields})
-    return Consignment([Line(0, body)], label)
+    return Consignment([Line(0, body)], origin)
 
 
 def feed(job: FeedJob, emit: Callable[[Event], None]) -> None:
@@ -51,7 +51,9 @@ class _Feeder:
     def __init__(self, job: FeedJob, emit: Callable[[Event], None]) -> None:
         self._job = job
         self._emit = emit
-        self._label: Label | None = None  # made when the first file is open, since a pipe's version is in it
+        self._origin: Origin | None = (
+            None  # made when the first file is open, since a pipe's version is in it
+        )
         self._is_partial = False
         self._taken = 0
         self._expected = job.options.limit
@@ -69,12 +71,12 @@ class _Feeder:
             while consignment := await read():
                 await outbox.send(consignment)
             await outbox.wait_for_confirmations()
-            assert self._label
+            assert self._origin
             file_name = job.files.sources[-1].location.name.encode(errors="replace").decode()
             fields = {"data_type": name, "total_processed": self.finished.records, "file": file_name}
-            if self._is_partial or self._label.scope is Scope.UPDATE:
+            if self._is_partial or self._origin.scope is Scope.UPDATE:
                 fields["partial"] = True
-            await outbox.send(marker("file_complete", self._label, **fields))
+            await outbox.send(marker("file_complete", self._origin, **fields))
             await outbox.wait_for_confirmations()
 
     def consignments(self) -> Iterator[Consignment]:
@@ -86,8 +88,8 @@ class _Feeder:
 
     def _read(self, content: Content) -> Iterator[Consignment]:
         source, taken_before = content.source, self._taken
-        label = self._label = self._label or self._job.options.new_label(content.facts.version)
-        self.finished.key = label.key
+        origin = self._origin = self._origin or self._job.options.new_origin(content.facts.version)
+        self.finished.key = origin.key
         self._emit(Progress(source, 0, 0))
         step = min(_CONSIGNMENT_MESSAGES, self._job.max_backlog)
         for run in self._runs(content):
@@ -99,7 +101,7 @@ class _Feeder:
             self._emit(Progress(source, content.position, self._taken - taken_before))
             for first in range(0, len(lines), step):
                 too_large = partial(self._drop_large, source)
-                yield Consignment(lines[first : first + step], label, self._expected, too_large)
+                yield Consignment(lines[first : first + step], origin, self._expected, too_large)
         self._emit(Progress(source, content.position, self._taken - taken_before, is_done=True))
 
     def _runs(self, content: Content) -> Iterator[Run]:

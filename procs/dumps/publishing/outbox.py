@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from db.model.envelopes import Label
+from db.model.envelopes import Origin
 from db.model.messages import probable_mbid
 from db.retrying import Backoff
 from procs.broker import headers
@@ -36,7 +36,7 @@ class Consignment:
     """Messages that are sent, and confirmed, together."""
 
     lines: list[Line]
-    label: Label
+    origin: Origin
     expected: int | None = None  # an estimate of the import's size
     on_too_large: Callable[[BadLine], None] = lambda _line: None
     sent_up_to: int | None = None  # the publisher's count after its last message
@@ -121,7 +121,7 @@ class Outbox:
                 consignment.on_too_large(BadLine(line.number, reason, probable_mbid(line.body)))
         consignment.lines = [line for line in consignment.lines if len(line.body) <= self._largest]
 
-        common = headers.label_headers(consignment.label)
+        common = headers.origin_headers(consignment.origin)
         if consignment.was_sent_before:
             common[headers.RESENT] = True
         consignment.was_sent_before = True

@@ -5,11 +5,10 @@ import pytest
 from db import indexes, schema
 from db.lease import HolderKind, Lease
 from db.model.data_types import RELEASES
-from db.model.envelopes import Batch, Label
-from db.writer import Manner
+from db.model.envelopes import Batch, Origin
+from db.writer import WriteOptions
 from procs.dumps.translate import translator
-from procs.ingest.ingest import Ingest
-from procs.ingest.job import Job
+from procs.ingest.ingest import Ingest, Job
 from tests.support.messages import encode, mbid
 from tests.support.storage import Meter
 
@@ -24,8 +23,8 @@ def test_a_batch_that_is_retried_after_an_outage_searches_no_table(storage, was_
     schema.migrate(storage.database, schema.CATALOGUE)
     lease = Lease(RELEASES, HolderKind.LOAD)
     lease.claim(storage.database)
-    manner = Manner(children_began_empty=indexes.prepare_for_load(storage.database, RELEASES))
-    ingest = site.closing(Ingest(storage.pool, lease, manner))
+    options = WriteOptions(children_began_empty=indexes.prepare_for_load(storage.database, RELEASES))
+    ingest = site.closing(Ingest(storage.pool, lease, options))
     site.sql(
         "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';"
         " CREATE TRIGGER refuse BEFORE DELETE ON musicbrainz.tracks EXECUTE FUNCTION refuse()"
@@ -33,7 +32,7 @@ def test_a_batch_that_is_retried_after_an_outage_searches_no_table(storage, was_
 
     def write(*, may_be_written):
         envelopes = [translator(RELEASES, with_catalogue=True)(line(number)) for number in range(300)]
-        ingest.write(Job(Batch(envelopes, Label("first")), Meter(), may_be_written=may_be_written))
+        ingest.write(Job(Batch(envelopes, Origin("first")), Meter(), may_be_written=may_be_written))
 
     if was_committed:
         write(may_be_written=False)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.messages import encode, extraction_complete, file_complete, record, records
-from tests.support.storage import label
+from tests.support.storage import origin
 
 
 def summary(storage):
@@ -53,7 +53,7 @@ def test_duplicates_after_the_extractor_starts_over_hide_no_loss(storage, lost, 
 
 
 def test_two_publishers_at_once_make_two_whole_imports(storage):
-    one, other = label("one"), label("other")
+    one, other = origin("one"), origin("other")
     for part in (records(5), records(5, first=6)):
         for headers in (one, other):
             storage.write("artists", part, headers=headers)
@@ -63,16 +63,16 @@ def test_two_publishers_at_once_make_two_whole_imports(storage):
 
 
 def test_records_that_their_marker_overtook_make_up_for_the_shortfall(storage):
-    storage.whole("artists", records(8), headers=label("one"), total_processed=10)
-    storage.write("artists", records(2, first=9), headers=label("one"), redelivered=True)
+    storage.whole("artists", records(8), headers=origin("one"), total_processed=10)
+    storage.write("artists", records(2, first=9), headers=origin("one"), redelivered=True)
     assert storage.prune("artists").problem is None
     assert summary(storage) == [("whole", 10, 0)]
 
 
 def test_what_a_publisher_sends_again_after_an_outage_hides_no_loss(storage):
-    storage.write("artists", records(8), headers=label("one"))
-    storage.write("artists", records(2), headers=label("one") | {"x-resent": True})
-    storage.mark("artists", file_complete(10), headers=label("one"))
+    storage.write("artists", records(8), headers=origin("one"))
+    storage.write("artists", records(2), headers=origin("one") | {"x-resent": True})
+    storage.mark("artists", file_complete(10), headers=origin("one"))
     assert summary(storage) == [("short", 10, 2)]
 
 
@@ -118,7 +118,7 @@ def test_a_marker_that_cannot_be_stored_is_refused(storage, version, reason):
 
 
 def test_the_seen_mbids_are_dropped_when_the_next_full_dump_ends(storage):
-    storage.write("artists", [record(1)], headers=label("never-ends"))
+    storage.write("artists", [record(1)], headers=origin("never-ends"))
     for lost in (0, 1, 0):
         storage.whole("artists", records(5), total_processed=5 + lost)
     assert storage.site.value("SELECT sum(cardinality(mbids)) FROM musicbrainz.ingest_sightings") == 5

@@ -17,7 +17,7 @@ from db.errors import Replaced
 from db.model.envelopes import Position, Scope
 from tests.support.messages import file_complete, link, mbid, record, relation
 from tests.support.model import Model
-from tests.support.storage import Storage, label
+from tests.support.storage import Storage, origin
 
 TABLES = "SELECT string_agg('DELETE FROM musicbrainz.' || tablename, ';') FROM pg_tables"
 TABLES += " WHERE schemaname = 'musicbrainz' AND tablename NOT LIKE '%migrations'"
@@ -124,7 +124,7 @@ class Imports(RuleBasedStateMachine):
     def full_dump(self, data, lost, is_resent, ends):
         sequence = data.draw(st.integers(max(len(self.snapshots) - 2, 1), len(self.snapshots)))
         messages, began = self.snapshots[sequence - 1], self.clock
-        headers = label(f"k{next(self.keys)}", sequence=sequence, scope=Scope.WHOLE)
+        headers = origin(f"k{next(self.keys)}", sequence=sequence, scope=Scope.WHOLE)
         is_outdated = sequence < self.newest_full
         arrived = messages[lost:]
         if arrived or ends:
@@ -149,7 +149,7 @@ class Imports(RuleBasedStateMachine):
         sequence = data.draw(st.integers(max(len(self.snapshots) - 2, 1), len(self.snapshots)))
         messages = [each for each in self.snapshots[sequence - 1] if int(each["id"][-1]) in numbers]
         headers, is_outdated = (
-            label(f"k{next(self.keys)}", f"json-dump-{sequence}"),
+            origin(f"k{next(self.keys)}", f"json-dump-{sequence}"),
             sequence <= self.newest_full,
         )
         winners = [
@@ -172,13 +172,13 @@ class Imports(RuleBasedStateMachine):
 
     @rule(messages=st.lists(some_records(NUMBERS), min_size=1, max_size=2, unique_by=lambda each: each["id"]))
     def update(self, messages):
-        headers = label(f"k{next(self.keys)}", scope=Scope.UPDATE)
+        headers = origin(f"k{next(self.keys)}", scope=Scope.UPDATE)
         self.deliver(messages, headers)
         self.end(len(messages), headers)
 
     @rule(number=NUMBERS)
     def update_that_cannot_be_decoded(self, number):
-        headers = label(f"k{next(self.keys)}", scope=Scope.UPDATE)
+        headers = origin(f"k{next(self.keys)}", scope=Scope.UPDATE)
         assert self.storage.write(KIND, [record(number, area=5)], headers=headers, wins=False).dead_lettered
         self.clock += 1
         self.last_arrival[mbid(number)] = self.clock

@@ -6,14 +6,14 @@ import pytest
 
 from db.model.envelopes import Position
 from tests.support.messages import encode, extraction_complete, link, mbid, record, records
-from tests.support.storage import label
+from tests.support.storage import origin
 
 OLDER, NEWER = "20261230-001001", "20270102-001001"
 
 
 def test_an_older_dump_changes_nothing_and_brings_nothing_back(storage):
-    storage.whole("labels", records(9, name="newer"), headers=label("a", NEWER))
-    counts = storage.whole("labels", records(10, first=2), headers=label("b", OLDER), wins=False)
+    storage.whole("labels", records(9, name="newer"), headers=origin("a", NEWER))
+    counts = storage.whole("labels", records(10, first=2), headers=origin("b", OLDER), wins=False)
     assert (counts.outdated, counts.stored, storage.prune("labels").removed) == (10, 0, 0)
     assert not storage.site.differences()
     outdated = storage.imports("labels")[0]
@@ -21,44 +21,44 @@ def test_an_older_dump_changes_nothing_and_brings_nothing_back(storage):
 
 
 def test_an_older_dump_stops_counting_when_a_newer_one_begins(storage):
-    storage.write("labels", records(2), headers=label("a", OLDER))
-    storage.write("labels", records(4, name="newer"), headers=label("b", NEWER))
-    assert storage.write("labels", records(2, first=3), headers=label("a", OLDER), wins=False).outdated == 2
+    storage.write("labels", records(2), headers=origin("a", OLDER))
+    storage.write("labels", records(4, name="newer"), headers=origin("b", NEWER))
+    assert storage.write("labels", records(2, first=3), headers=origin("a", OLDER), wins=False).outdated == 2
     assert not storage.site.differences()
 
 
 def test_the_pipelines_dump_is_known_by_its_extraction_complete(storage):
     storage.whole("labels", records(3))
     storage.mark("labels", extraction_complete(NEWER, labels=3))
-    assert storage.whole("labels", records(4), headers=label("a", OLDER), wins=False).outdated == 4
+    assert storage.whole("labels", records(4), headers=origin("a", OLDER), wins=False).outdated == 4
 
 
 def test_allow_older_goes_back_and_the_newer_dump_can_then_come_again(storage):
-    storage.whole("labels", records(3, name="newer"), headers=label("a", NEWER))
-    storage.whole("labels", records(3, name="older"), headers=label("b", OLDER, allow_older=True))
+    storage.whole("labels", records(3, name="newer"), headers=origin("a", NEWER))
+    storage.whole("labels", records(3, name="older"), headers=origin("b", OLDER, allow_older=True))
     assert storage.site.names("labels") == ["older"] * 3
-    storage.whole("labels", records(3, name="newer"), headers=label("c", NEWER))
+    storage.whole("labels", records(3, name="newer"), headers=origin("c", NEWER))
     assert storage.site.names("labels") == ["newer"] * 3
 
 
 def test_a_full_dump_does_not_undo_a_newer_hourly_one(storage):
-    storage.whole("labels", records(4, name="first"), headers=label("a", sequence=100))
+    storage.whole("labels", records(4, name="first"), headers=origin("a", sequence=100))
     hourly = [record(1, name="first"), record(2, name="hourly"), record(9, name="hourly")]
-    storage.whole("labels", [record(3, name="stale hourly")], headers=label("b", "json-dump-150"))
-    storage.whole("labels", hourly, headers=label("c", "json-dump-201"))
-    assert storage.whole("labels", records(4, name="full"), headers=label("d", sequence=200)).outdated == 2
+    storage.whole("labels", [record(3, name="stale hourly")], headers=origin("b", "json-dump-150"))
+    storage.whole("labels", hourly, headers=origin("c", "json-dump-201"))
+    assert storage.whole("labels", records(4, name="full"), headers=origin("d", sequence=200)).outdated == 2
     assert (storage.imports("labels")[0].state, storage.prune("labels").removed) == ("whole", 0)
     assert storage.site.names("labels") == ["first", "hourly", "full", "full", "hourly"]
 
-    storage.whole("labels", records(4, name="next"), headers=label("e", sequence=300))
+    storage.whole("labels", records(4, name="next"), headers=origin("e", sequence=300))
     assert (storage.prune("labels").removed, storage.site.count("ingest_hourly")) == (1, 0)
-    assert storage.whole("labels", hourly, headers=label("f", "json-dump-201")).outdated == 3
+    assert storage.whole("labels", hourly, headers=origin("f", "json-dump-201")).outdated == 3
     assert storage.site.names("labels") == ["next"] * 4
 
 
 def test_a_late_hourly_dump_applies_only_where_no_later_one_has(storage):
-    storage.whole("labels", [record(1, name="later")], headers=label("a", "json-dump-8"))
-    storage.whole("labels", records(2, name="late"), headers=label("b", "json-dump-7"))
+    storage.whole("labels", [record(1, name="later")], headers=origin("a", "json-dump-8"))
+    storage.whole("labels", records(2, name="late"), headers=origin("b", "json-dump-7"))
     assert storage.site.names("labels") == ["later", "late"]
 
 

@@ -6,7 +6,7 @@ from db.imports import pruning
 from db.model.data_types import ARTISTS
 from db.model.envelopes import Scope
 from tests.support.messages import encode, file_complete, link, mbid, record, records, relation
-from tests.support.storage import label
+from tests.support.storage import origin
 
 
 def test_vanished_entities_go_with_their_links_and_the_relationships_only_they_listed(storage):
@@ -91,9 +91,9 @@ def test_a_refused_message_that_names_no_mbid_could_be_any_entity(storage):
 
 
 def test_a_dump_that_was_cut_short_does_not_make_the_next_file_whole(storage):
-    storage.whole("artists", records(1000), headers=label("whole"))
-    storage.write("artists", records(990), headers=label("cut"))
-    storage.whole("artists", records(3), headers=label("three"))
+    storage.whole("artists", records(1000), headers=origin("whole"))
+    storage.write("artists", records(990), headers=origin("cut"))
+    storage.whole("artists", records(3), headers=origin("three"))
     assert (storage.prune("artists").problem, storage.site.count("artists")) == (None, 1000)
 
 
@@ -101,9 +101,9 @@ def test_a_dump_that_was_cut_short_does_not_make_the_next_file_whole(storage):
     ("headers", "marker", "size", "reason"),
     [
         (None, {}, 3, "under half"),
-        (label("k"), {}, 3, "under half"),
-        (label("k", "json-dump-5"), {}, 90, "hourly"),
-        (label("k", scope=Scope.UPDATE), {}, 90, "--partial"),
+        (origin("k"), {}, 3, "under half"),
+        (origin("k", "json-dump-5"), {}, 90, "hourly"),
+        (origin("k", scope=Scope.UPDATE), {}, 90, "--partial"),
         (None, {"partial": True}, 90, "left records out"),
     ],
 )
@@ -121,7 +121,7 @@ def test_an_update_leaves_the_last_verdict_in_force_and_its_records_are_spared(
 
 def test_whole_says_that_a_small_import_is_all_there_is(storage):
     storage.whole("artists", records(100))
-    storage.whole("artists", records(3), headers=label("k", scope=Scope.WHOLE))
+    storage.whole("artists", records(3), headers=origin("k", scope=Scope.WHOLE))
     assert storage.prune("artists").removed == 97
 
 

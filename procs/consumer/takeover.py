@@ -10,11 +10,11 @@ messages are returned. Such a lock is abandoned, and the next one by number take
 import asyncio
 import itertools
 import time
+from contextlib import suppress
 
 from procs.broker.connection import Broker, Channel
-from procs.broker.errors import BrokerRefused
+from procs.broker.errors import BrokerRefused, BrokerUnavailable
 from procs.broker.topology import Topology, look_at
-from procs.consumer.queue_watch import QueueWatch
 from procs.consumer.storage import Stopping, Storage
 from procs.runtime.board import State
 from procs.runtime.reporter import Reporter
@@ -28,9 +28,50 @@ _SILENT_LOCK_SECONDS = 1.5
 _LOCK_QUESTION_INTERVAL = 15  # the broker logs each one
 _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
+_WATCH_SECONDS = 1
 
 
-async def wait_for_turn(
+class QueueWatch:
+    """Keeps count of a type's queue, its consumers and its dead letters."""
+
+    def __init__(self, topology: Topology, reporter: Reporter) -> None:
+        self._topology = topology
+        self._report = reporter.report
+        self.others = 0  # consumers beside this one, while it is subscribed
+        self.abandoned = 0  # consumers that the broker still counts, although their node is down
+
+    async def watch_queue(self, broker: Broker) -> None:
+        report = self._report
+        while not broker.closed.done():
+            with suppress(BrokerUnavailable):
+                channel = await broker.channel()
+                while True:
+                    was_subscribed = report.subscribed
+                    queue = await look_at(channel, self._topology.queue)
+                    # A slow queue leader answers with zeros.
+                    if queue.consumer_count or queue.message_count or not report.subscribed:
+                        report.queued, report.queued_at = queue.message_count, time.monotonic()
+                    if was_subscribed and queue.consumer_count:
+                        self.abandoned = min(self.abandoned, queue.consumer_count - 1)
+                    self.others = max(queue.consumer_count - 1 - self.abandoned, 0) if was_subscribed else 0
+                    await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def watch_dead_letters(self, broker: Broker) -> None:
+        """Apart from the queue, because a dead-letter queue whose node is down gives no answer at all."""
+        while not broker.closed.done():
+            with suppress(BrokerUnavailable):
+                channel = await broker.channel()
+                while True:
+                    letters = await look_at(channel, self._topology.dead_letter_queue)
+                    if not letters.consumer_count:  # a `dlq` command holds them while it reads
+                        self._report.dead_letters = letters.message_count
+                    await asyncio.sleep(_WATCH_SECONDS)
+            self._report.dead_letters = None
+            await asyncio.sleep(10 * _WATCH_SECONDS)
+
+
+async def wait_to_take_over(
     broker: Broker, topology: Topology, storage: Storage, reporter: Reporter, watch: QueueWatch
 ) -> Channel:
     """Returns the channel on which it is safe to subscribe. Tells the watch which consumers are abandoned."""
