@@ -35,7 +35,7 @@ class Change(Struct, gc=False, eq=False):
 
 @dataclass
 class Admission:
-    entry: Import | None  # None for replayed dead letters
+    entry: Import | None  # None for replayed records
     position: Position | None = None
     counts: Counts = field(default_factory=Counts)  # of the envelopes that need no more
     changes: list[Change] = field(default_factory=list)
@@ -43,6 +43,11 @@ class Admission:
     @property
     def import_id(self) -> int | None:
         return self.entry.id if self.entry else None
+
+    def book(self, connection: Connection, counts: Counts) -> None:
+        """Add what a write of its changes came to. This is the last step of that transaction."""
+        assert self.position
+        ledger.add_counts(connection, self.import_id, counts, sighting=self.position.sighting)
 
 
 def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assume_new: bool) -> Admission:
@@ -80,7 +85,7 @@ def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assu
     counts.dead_lettered = sum(each.refusal is not None for each in envelopes)
     counts.unchanged = len(envelopes) - counts.dead_lettered - len(admission.changes)
     nameless = sum(each.mbid is None for each in envelopes)
-    ledger.add_counts(connection, admission.import_id, counts, nameless, batch.expected)
+    ledger.add_counts(connection, admission.import_id, counts, nameless=nameless, expected=batch.expected)
     return admission
 
 
@@ -99,13 +104,14 @@ def fall_back(refused: Change) -> Change | None:
 def _outdated_mbids(
     connection: Connection, data_type: DataType, batch: Batch, entry: Import | None
 ) -> set[str]:
-    if entry is None:
+    if entry is None and batch.origin is None:
         letters = {each.mbid: each.refused_at for each in batch.envelopes if each.mbid and each.refused_at}
         return ordering.superseded_letters(connection, data_type, letters)
     if batch.origin is None:
         return set()
     mbids = {each.mbid for each in batch.envelopes if each.mbid}
-    if entry.state is ImportState.OUTDATED or ordering.newer_dump(connection, data_type, batch.origin):
+    is_outdated = entry and entry.state is ImportState.OUTDATED
+    if is_outdated or ordering.newer_dump(connection, data_type, batch.origin):
         return mbids
     return ordering.overtaken_by_hourly(connection, data_type, batch.origin, mbids)
 

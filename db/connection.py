@@ -112,6 +112,7 @@ class Database:
         self._deadline: Deadline | None = None
         self._statement_timeout = math.inf  # the role's own
         self._common_settings = ""
+        self.opening_statement = ""  # for the start of each transaction
         self._is_interrupted = self._is_in_use = False
 
     @property
@@ -153,6 +154,7 @@ class Database:
             row_lock_ms = math.ceil(min(shortest_limit / 2, _LONGEST_ROW_LOCK_SECONDS) * 1000)
             statements = [
                 self._common_settings,
+                self.opening_statement,
                 "SET LOCAL statement_timeout = 0" if is_chore else "",
                 "SELECT set_config('synchronous_commit', 'on', true)"
                 " WHERE current_setting('synchronous_commit') = 'off'",
@@ -184,6 +186,7 @@ class Database:
             statements = [
                 "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
                 self._common_settings,
+                self.opening_statement,
                 "SET LOCAL lock_timeout = '10s'",
                 "SET LOCAL statement_timeout = 0",  # a role's limit would fail a table's count each time
             ]

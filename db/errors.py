@@ -1,4 +1,4 @@
-"""PostgreSQL's failures, each in a class that is named for what the caller must do."""
+"""The failures of PostgreSQL and of other servers, each in a class that says what the caller must do."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,16 @@ if TYPE_CHECKING:  # commands that only catch these need not wait for psycopg to
     import psycopg
 
 
-class DatabaseUnavailable(Exception):
+class Outage(Exception):
+    """Wait it out. `Retry` goes by these."""
+
+    longest_delay = 1.5  # so that work resumes within a few seconds of a server's return
+    quiet_seconds = 0.0  # a first failure, and those that follow within this time, are not worth telling of
+    retry_after = 0.0  # how long the server has asked us to wait
+    was_connected = False  # for the whole try, so a long one shows that the last outage was over
+
+
+class DatabaseUnavailable(Outage):
     """Hold the batch and try again: no record is known to be at fault."""
 
     may_have_committed = True  # the connection is gone, and with it the answer
@@ -18,14 +27,16 @@ class Contention(DatabaseUnavailable):
     """Try again at once: another transaction was in the way."""
 
     may_have_committed = False
+    longest_delay = 0.2
+    quiet_seconds = 3.0
 
 
 class TooManyConnections(DatabaseUnavailable):
     """The server is up, but has no connection to spare."""
 
 
-class Replaced(Exception):
-    """Stop writing this type: another writer has taken it over."""
+class Replaced(Outage):
+    """Write no more until the type is ours again: another writer has taken it over."""
 
 
 class IncompatibleDatabase(Exception):

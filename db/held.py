@@ -1,7 +1,7 @@
 """Messages that have left their queue, and wait in the database until they are where they belong.
 
 Holding them here lets a consumer acknowledge strictly in order, and keeps them from the broker's limit on
-deliveries.
+deliveries. A load's refused records wait here too, so that another try needs no download.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,15 +13,19 @@ from msgspec import Struct
 
 from db.connection import Connection, one_value
 from db.model.data_types import DataType
+from db.model.envelopes import CatalogueEntry, Envelope
 from db.model.tables import HELD
-from db.tables.bulk import array, delete_rows
+from db.tables.bulk import array
 
 _PAGE_BYTES = 8 * 2**20
+_MOST_KEPT = 1000  # for each import; any more are read from the dump again
+_LARGEST_KEPT = 16 * 2**20
 
 
 class Purpose(StrEnum):
     RETURNED = "returned"  # the broker has taken it back several times; it is written from here
     REFUSED = "refused"  # on its way to the dead-letter queue
+    KEPT = "kept"  # a load's refused record
 
 
 class Held(Struct):
@@ -29,6 +33,12 @@ class Held(Struct):
     body: bytes
     id: int = 0
     deaths: int = 0  # how often a consumer took it up and did not live to say so
+
+
+class _Kept(Struct):
+    mbid: str | None
+    body: bytes
+    catalogue: CatalogueEntry | None
 
 
 def add(connection: Connection, data_type: DataType, purpose: Purpose, messages: Iterable[Held]) -> None:
@@ -73,4 +83,40 @@ def add_deaths(connection: Connection, messages: Sequence[Held], deaths: int) ->
 
 
 def remove(connection: Connection, messages: Sequence[Held]) -> None:
-    delete_rows(connection, HELD, [message.id for message in messages])
+    take(connection, [message.id for message in messages])
+
+
+def keep(connection: Connection, data_type: DataType, import_id: int, refused: Sequence[Envelope]) -> None:
+    count = one_value(connection, f"SELECT count(*) FROM {HELD} WHERE import_id = %s", [import_id])
+    bodies = [msgspec.msgpack.encode(_Kept(each.mbid, each.body, each.catalogue)) for each in refused]
+    bodies = [body for body in bodies if len(body) <= _LARGEST_KEPT]
+    statement = f"COPY {HELD} (data_type, purpose, import_id, headers, body) FROM STDIN (FORMAT binary)"
+    with connection.cursor().copy(statement) as copy:
+        copy.set_types(["text", "text", "bigint", "bytea", "bytea"])
+        for body in bodies[: max(_MOST_KEPT - count, 0)]:
+            copy.write_row((data_type.name, Purpose.KEPT.value, import_id, b"{}", body))
+
+
+def kept_after(connection: Connection, import_id: int, last_id: int, most: int) -> dict[int, Envelope]:
+    """By their ids, in their order."""
+    rows = connection.execute(
+        f"SELECT id, body FROM {HELD} WHERE import_id = %s AND id > %s ORDER BY id LIMIT %s",
+        [import_id, last_id, most],
+        binary=True,
+    )
+    kept = {row_id: msgspec.msgpack.decode(body, type=_Kept) for row_id, body in rows}
+    return {row_id: Envelope(each.body, each.mbid, catalogue=each.catalogue) for row_id, each in kept.items()}
+
+
+def take(connection: Connection, ids: Sequence[int]) -> int:
+    """Returns how many were still there."""
+    return connection.execute(
+        f"DELETE FROM {HELD} WHERE id = ANY (%s::bigint[])", [array(map(str, ids))]
+    ).rowcount
+
+
+def forget_kept(connection: Connection, data_type: DataType, wanted_imports: Iterable[int]) -> None:
+    connection.execute(
+        f"DELETE FROM {HELD} WHERE data_type = %s AND purpose = %s AND import_id <> ALL (%s::bigint[])",
+        [data_type.name, Purpose.KEPT.value, array(map(str, wanted_imports))],
+    )

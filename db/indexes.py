@@ -1,6 +1,7 @@
-"""The catalogue's indexes. Filling a table and then indexing it is several times as fast as the reverse.
+"""The catalogue's indexes, and the planner's statistics: what a load sees to after its rows.
 
-What is missing is found by looking, so a load that is killed at any moment is finished by the next.
+Filling a table and then indexing it is several times as fast as the reverse. What is missing is found by
+looking, so a load that is killed at any moment is finished by the next.
 """
 
 from contextlib import suppress
@@ -69,3 +70,23 @@ def build(database: Database, wanted: list[TableIndex]) -> None:
         with database.writing(is_chore=True) as connection:
             connection.execute("SET LOCAL maintenance_work_mem = '256MB'")
             connection.execute(f"CREATE INDEX IF NOT EXISTS {each.name} ON {each.table} {each.definition}")
+
+
+def with_stale_statistics(database: Database, tables: list[Table]) -> list[str]:
+    """Those that have grown by a tenth since they were analyzed, or that never were."""
+    query = """
+        SELECT name FROM unnest(%s::text[]) AS name JOIN pg_class ON oid = name::regclass,
+            pg_relation_size(oid) AS bytes
+        WHERE bytes > 0 AND (
+            bytes / current_setting('block_size')::integer > relpages * 1.1
+            OR NOT EXISTS (SELECT FROM pg_stats WHERE schemaname = %s AND tablename = relname)
+        )
+    """
+    with database.reading() as connection:
+        return [name for (name,) in connection.execute(query, [list(map(str, tables)), SCHEMA])]
+
+
+def analyze(database: Database, table: str) -> None:
+    with database.writing(is_chore=True) as connection:
+        # Our columns are MBIDs, names and a few codes, of which a small sample shows all there is.
+        connection.execute(f"SET LOCAL default_statistics_target = 20; ANALYZE {table}")

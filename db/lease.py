@@ -1,6 +1,7 @@
 """One writer a type. The database names the holder, and commits nothing for a writer that it does not name.
 
-Only transaction-level locks are used, so all of this works through PgBouncer's transaction mode.
+Only the locks of short transactions are used. So nobody else has long to wait for us, and all of this works
+through PgBouncer's transaction mode.
 """
 
 import uuid
@@ -17,8 +18,9 @@ from db.errors import Replaced
 from db.model.data_types import DataType
 from db.model.tables import LINKS, RELATIONSHIPS, TYPES, Table
 
-# How long a load waits for a sign of life from the consumer that holds a type.
-_SILENCE_SECONDS = 5
+# A holder that has given no sign of life for this long is taken to be gone.
+SILENCE_SECONDS = 5
+_SINCE_SILENCE = f"clock_timestamp() - interval '{SILENCE_SECONDS} s'"
 
 
 class _Lock(IntEnum):
@@ -26,12 +28,22 @@ class _Lock(IntEnum):
 
     # Shared by the holder's transactions. It is exclusive while the holder changes, and to prune.
     WRITING = 0x62_7A_01
-    LOADING = 0x62_7A_02  # held by a load for as long as it wants the type
+    PRESENT = 0x62_7A_03  # shared by all of a consumer's transactions, as a sign of life
 
 
 class HolderKind(StrEnum):
     CONSUMER = "consumer"
     LOAD = "load"
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Who has a type at one moment."""
+
+    token: str | None = None
+    kind: HolderKind | None = None
+    shows_life: bool = False
+    is_wanted_by_load: bool = False  # one has asked for it just now, or has it
 
 
 @dataclass(frozen=True)
@@ -44,26 +56,60 @@ class Lease:
     def tables(self) -> list[Table]:
         return [self.data_type.table, LINKS, RELATIONSHIPS]
 
-    def claim(self, database: Database) -> None:
-        """Take the type, and end whatever its last holder still has open."""
+    @property
+    def presence(self) -> str:
+        """A statement that shows life for as long as its transaction lasts, even while that is blocked."""
+        return f"SELECT pg_advisory_xact_lock_shared({_keys(_Lock.PRESENT, self.data_type)})"
+
+    def claim(self, database: Database, last: Holder) -> None:
+        """Take the type from that holder, and end whatever it still has open. Raises Replaced if too late."""
         with database.writing() as connection:
             self._end_open_writes(connection)
             keep_writers_out(connection, self.data_type)
-            connection.execute(
+            claimed = connection.execute(
                 f"""
-                INSERT INTO {TYPES} (data_type, holder, holder_kind) VALUES (%s, %s, %s)
+                INSERT INTO {TYPES} AS stored (data_type, holder, holder_kind, heard_at)
+                VALUES (%(type)s, %(ours)s, %(kind)s, clock_timestamp())
                 ON CONFLICT (data_type) DO UPDATE
-                SET holder = excluded.holder, holder_kind = excluded.holder_kind
+                SET holder = excluded.holder, holder_kind = excluded.holder_kind, heard_at = excluded.heard_at
+                WHERE stored.holder IS NULL OR stored.holder IN (%(last)s, %(ours)s)
                 """,
-                [self.data_type.name, self.token, self.kind.value],
+                {
+                    "type": self.data_type.name,
+                    "ours": self.token,
+                    "kind": self.kind.value,
+                    "last": last.token,
+                },
             )
+        if not claimed.rowcount:
+            raise self.replaced()
 
     def release(self, database: Database) -> None:
         with database.writing() as connection:
             connection.execute(
-                f"UPDATE {TYPES} SET holder = NULL, holder_kind = NULL WHERE data_type = %s AND holder = %s",
+                f"""
+                UPDATE {TYPES} SET holder = NULL, holder_kind = NULL,
+                    wanted_at = CASE WHEN holder_kind = '{HolderKind.CONSUMER}' THEN wanted_at END
+                WHERE data_type = %s AND holder = %s
+                """,
                 [self.data_type.name, self.token],
             )
+
+    def ask(self, database: Database) -> Holder:
+        """For a load, which does so again and again: to get the type, and then as its sign of life."""
+        with database.writing() as connection:
+            connection.execute(
+                f"""
+                INSERT INTO {TYPES} AS stored (data_type, wanted_at) VALUES (%s, clock_timestamp())
+                ON CONFLICT (data_type) DO UPDATE SET wanted_at = excluded.wanted_at,
+                    heard_at = CASE WHEN stored.holder = %s THEN excluded.wanted_at ELSE stored.heard_at END
+                """,
+                [self.data_type.name, self.token],
+            )
+            return holder_of(connection, self.data_type)
+
+    def replaced(self) -> Replaced:
+        return Replaced(f"Another writer has taken over {self.data_type.name}.")
 
     def end_lost_writes(self, database: Database) -> None:
         """After a lost connection, whose transaction the server may keep open with all its locks."""
@@ -84,17 +130,18 @@ class Lease:
             )
             cursor.nextset()
             if not cursor.fetchall():
-                raise Replaced(f"Another writer has taken over {self.data_type.name}.")
+                raise self.replaced()
             yield connection
 
     def is_held(self, connection: Connection) -> bool:
         return bool(connection.execute(self._is_held_query).fetchall())
 
     def show_life(self, database: Database) -> None:
-        """Tell a waiting load that this consumer still has messages to store."""
+        """Tell any load that waits that this consumer still has messages to store."""
         with database.writing() as connection:
             connection.execute(
-                f"UPDATE {TYPES} SET heard_at = now() WHERE data_type = %s AND holder = %s",
+                f"UPDATE {TYPES} SET heard_at = clock_timestamp()"
+                f" WHERE data_type = %s AND holder = %s AND wanted_at > {_SINCE_SILENCE}",
                 [self.data_type.name, self.token],
             )
 
@@ -114,32 +161,26 @@ def keep_writers_out(connection: Connection, data_type: DataType) -> None:
     connection.execute(f"SELECT pg_advisory_xact_lock({_keys(_Lock.WRITING, data_type)})")
 
 
-def try_to_take_turn(connection: Connection, data_type: DataType) -> bool:
-    """For a load, which keeps this transaction open while it works. False if another load has the turn."""
-    return bool(one_value(connection, f"SELECT pg_try_advisory_xact_lock({_keys(_Lock.LOADING, data_type)})"))
-
-
-def is_wanted_by_load(connection: Connection, data_type: DataType) -> bool:
-    return bool(one_value(connection, f"SELECT EXISTS (SELECT {_holders(_Lock.LOADING, data_type)})"))
+def holder_of(connection: Connection, data_type: DataType) -> Holder:
+    row = connection.execute(
+        f"""
+        SELECT holder, holder_kind, (wanted_at > {_SINCE_SILENCE}) IS TRUE, CASE
+            WHEN heard_at > {_SINCE_SILENCE} THEN true
+            ELSE EXISTS (SELECT {_holders(_Lock.WRITING, data_type)})
+                OR EXISTS (SELECT {_holders(_Lock.PRESENT, data_type)})
+        END IS TRUE
+        FROM {TYPES} WHERE data_type = %s
+        """,
+        [data_type.name],
+    ).fetchone()
+    if row is None:
+        return Holder()
+    token, kind, is_wanted, shows_life = row
+    return Holder(token, kind and HolderKind(kind), bool(token) and shows_life, is_wanted)
 
 
 def is_being_written(connection: Connection, data_type: DataType) -> bool:
     return bool(one_value(connection, f"SELECT EXISTS (SELECT {_holders(_Lock.WRITING, data_type)})"))
-
-
-def is_consumer_at_work(connection: Connection, data_type: DataType, asked_for: float) -> bool:
-    """Whether a load that took its turn `asked_for` seconds ago must go on waiting for a consumer."""
-    query = f"""
-        SELECT EXISTS (
-            SELECT FROM {TYPES} WHERE data_type = %s AND holder_kind = %s AND (
-                %s OR heard_at > clock_timestamp() - make_interval(secs => %s)
-                OR EXISTS (SELECT {_holders(_Lock.WRITING, data_type)})
-            )
-        )
-    """
-    may_still_answer = asked_for < _SILENCE_SECONDS
-    parameters = [data_type.name, HolderKind.CONSUMER.value, may_still_answer, _SILENCE_SECONDS]
-    return bool(one_value(connection, query, parameters))
 
 
 def widest_window(connection: Connection, data_type: DataType, wanted: int) -> int:

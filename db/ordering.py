@@ -4,7 +4,7 @@ A type has one writer, so records apply in the order in which they arrive. There
 a record that falls under one is *outdated*:
 
 1. Its dump is older than the newest full dump that has been begun.
-2. An hourly dump that is newer than its dump has brought the same record.
+2. An hourly dump that is newer than its dump has brought the same record, and its row is still there.
 3. It is a replayed dead letter, and its record has arrived, or been missed by a full dump, since then.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from db.connection import Connection, one_value
-from db.imports import ledger
+from db.imports import standing
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Origin, Position
 from db.model.imports import Import
@@ -25,23 +25,11 @@ from db.tables.bulk import array
 _decode_version = msgspec.json.Decoder(DumpVersion).decode
 
 
-def newest_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
+def _newest_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
     """The newest full dump of which this type has had any record."""
     query = f"SELECT newest_dump::text FROM {TYPES} WHERE data_type = %s AND newest_dump IS NOT NULL"
     row = connection.execute(query, [data_type.name]).fetchone()
     return _decode_version(row[0]) if row else None
-
-
-def current_dump(connection: Connection, data_type: DataType) -> DumpVersion | None:
-    """The newest dump, full or hourly, that has been read to its end since the last full one began."""
-    newest = None
-    for entry in ledger.ended_with_version(connection, data_type):
-        assert entry.dump_version
-        if newest is None or newest.is_older_than(entry.dump_version):
-            newest = entry.dump_version
-        if not entry.dump_version.is_hourly:
-            break
-    return newest
 
 
 def newer_dump(connection: Connection, data_type: DataType, origin: Origin | None) -> DumpVersion | None:
@@ -50,7 +38,7 @@ def newer_dump(connection: Connection, data_type: DataType, origin: Origin | Non
         return None
     if origin.allow_older and origin.version.is_hourly:
         return None
-    newest = newest_dump(connection, data_type)
+    newest = _newest_dump(connection, data_type)
     return newest if newest and origin.version.is_older_than(newest) else None
 
 
@@ -59,13 +47,13 @@ def note_beginning(connection: Connection, data_type: DataType, origin: Origin) 
     if not origin.version or origin.version.is_hourly:
         return
     if origin.allow_older:
-        connection.execute(f"UPDATE {TYPES} SET newest_dump = NULL WHERE data_type = %s", [data_type.name])
+        set_newest_dump(connection, data_type, None)
         connection.execute(f"DELETE FROM {HOURLY} WHERE data_type = %s", [data_type.name])
     note_dump(connection, data_type, origin.version)
 
 
 def note_dump(connection: Connection, data_type: DataType, version: DumpVersion) -> None:
-    newest = newest_dump(connection, data_type)
+    newest = _newest_dump(connection, data_type)
     if newest and version.is_older_than(newest):
         return
     if newest and not newest.is_older_than(version):
@@ -75,9 +63,13 @@ def note_dump(connection: Connection, data_type: DataType, version: DumpVersion)
             version.started_at or newest.started_at,
             version.packed_at or newest.packed_at,
         )
+    set_newest_dump(connection, data_type, version)
+
+
+def set_newest_dump(connection: Connection, data_type: DataType, version: DumpVersion | None) -> None:
     connection.execute(
         f"UPDATE {TYPES} SET newest_dump = %s::jsonb WHERE data_type = %s",
-        [msgspec.json.encode(version), data_type.name],
+        [version and msgspec.json.encode(version), data_type.name],
     )
 
 
@@ -95,6 +87,7 @@ def overtaken_by_hourly(
         SELECT dump_version::text, array_agg(mbid::text) FROM {HOURLY} AS hourly
         JOIN {IMPORTS} AS import ON import.id = hourly.import_id
         WHERE hourly.data_type = %(type)s AND mbid = ANY (%(mbids)s::uuid[])
+            AND EXISTS (SELECT FROM {data_type.table} WHERE mbid = hourly.mbid AND mapping IS NOT NULL)
         GROUP BY import.id
         """,
         {"type": data_type.name, "mbids": array(mbids)},
@@ -146,7 +139,7 @@ def superseded_letters(
     """Rule 3. Only a letter that names no sighting is judged by the clock: nothing else is known of it."""
     if not letters:
         return set()
-    full_import = ledger.last_full_import(connection, data_type)
+    full_import = standing.read(connection, data_type).last_full
     last_seen = _last_seen(connection, data_type, letters)
     rewrites = _last_rewrites(connection, data_type, letters)
     superseded = set()

@@ -1,54 +1,74 @@
-"""How soon to try again, and when a failure is worth telling of. Both servers' retries go by this."""
+"""Waiting out an outage, of whichever server. Every retry in the program goes through here."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from db.errors import Contention
+from db.errors import Contention, Outage
 
 T = TypeVar("T")
 
 _FIRST_DELAY = 0.05
-_LONGEST_DELAY = 1.5  # so that work resumes within a few seconds of a server's return
-_LONGEST_CONTENTION_DELAY = 0.2
-_QUIET_CONTENTION_SECONDS = 3
+_GOOD_RUN_SECONDS = 10
+_LONGEST_RETRY_AFTER = 600  # past this, it is for the caller to come again
 _COMMAND_PATIENCE_SECONDS = 30
 
 
-class Backoff:
-    """One run of failures."""
+@dataclass
+class Retry:
+    """Tries one job until it succeeds. When its patience is over, it raises the last failure."""
 
-    def __init__(self) -> None:
-        self._failures = 0
-        self._first_at = 0.0
+    waits_out: type[Outage] | tuple[type[Outage], ...]
+    patience: float = math.inf  # seconds, from the first failure
+    # Is told the reason for each failure that is worth telling of, and then None when the job has succeeded.
+    tell: Callable[[str | None], None] = lambda _reason: None
+    _failures: int = field(default=0, init=False)
+    _failing_since: float = field(default=0.0, init=False)
+    _has_told: bool = field(default=False, init=False)
 
-    def reset(self) -> None:
-        self._failures = 0
+    def call(self, job: Callable[[], T]) -> T:
+        while True:
+            started = time.monotonic()
+            try:
+                return self._succeed(job())
+            except self.waits_out as failure:
+                delay = self._delay_after(failure, started)
+            time.sleep(delay)
 
-    @property
-    def seconds(self) -> float:
-        """How long it has been failing."""
-        return time.monotonic() - self._first_at if self._failures else 0.0
+    async def call_async(
+        self, job: Callable[[], Awaitable[T]], pause: Callable[[float], Awaitable[object]]
+    ) -> T:
+        """The same on an event loop. `pause` may give up by raising."""
+        while True:
+            started = time.monotonic()
+            try:
+                return self._succeed(await job())
+            except self.waits_out as failure:
+                delay = self._delay_after(failure, started)
+            await pause(delay)
 
-    def is_outage(self, failure: Exception) -> bool:
-        """Ask before `delay_after`. One lost connection, or a short wait for a lock, is no outage."""
-        return self.seconds > (_QUIET_CONTENTION_SECONDS if isinstance(failure, Contention) else 0)
+    def _succeed(self, result: T) -> T:
+        if self._has_told:
+            self.tell(None)
+        return result
 
-    def delay_after(self, failure: Exception) -> float:
-        if not self._failures:
-            self._first_at = time.monotonic()
-        delay = _FIRST_DELAY * 2.0 ** min(self._failures, 10)
+    def _delay_after(self, failure: Outage, started: float) -> float:
+        now = time.monotonic()
+        if not self._failures or (failure.was_connected and now - started > _GOOD_RUN_SECONDS):
+            self._failures, self._failing_since = 0, now
+        seconds = now - self._failing_since
+        delay = min(_FIRST_DELAY * 2.0 ** min(self._failures, 20), failure.longest_delay)
+        if seconds + delay > self.patience or failure.retry_after > _LONGEST_RETRY_AFTER:
+            raise failure
+        if seconds > failure.quiet_seconds:
+            self._has_told = True
+            self.tell(str(failure))
         self._failures += 1
-        return min(delay, _LONGEST_CONTENTION_DELAY if isinstance(failure, Contention) else _LONGEST_DELAY)
+        return max(delay, failure.retry_after)
 
 
 def retrying_contention(transaction: Callable[[], T]) -> T:
-    """For commands that work beside a running service. Gives up after half a minute."""
-    backoff = Backoff()
-    while True:
-        try:
-            return transaction()
-        except Contention as failure:
-            if backoff.seconds > _COMMAND_PATIENCE_SECONDS:
-                raise
-            time.sleep(backoff.delay_after(failure))
+    """For a command that works beside a running service."""
+    return Retry(Contention, _COMMAND_PATIENCE_SECONDS).call(transaction)

@@ -85,7 +85,12 @@ def require_latest(database: Database) -> None:
 
 
 def bring_up_to_date(database: Database, *, with_catalogue: bool) -> list[str]:
-    """For a command. It steps back for a reader that is in the way, and tries again for a while."""
+    """For a command. It steps back for a reader that is in the way, and tries again for a while.
+
+    A catalogue that is there already is kept up to date.
+    """
+    with database.reading() as connection:
+        with_catalogue |= has_catalogue(connection)
     parts = [CORE, CATALOGUE] if with_catalogue else [CORE]
     return [name for part in parts for name in retrying_contention(partial(migrate, database, part))]
 

@@ -9,14 +9,18 @@ from msgspec import Struct, structs
 from db.connection import Connection
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Counts, Origin, Position, Scope
-from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_full
-from db.model.tables import IMPORTS, SIGHTINGS
+from db.model.imports import OPEN_STATES, Import, ImportState
+from db.model.tables import HELD, IMPORTS, SIGHTINGS
 from db.tables.bulk import array
 
 _COUNTED = ("inserted", "updated", "unchanged", "outdated", "dead_lettered")
-_SELECTED = ", ".join(
-    f"extract(epoch FROM {name})" if name.endswith("_at") else name for name in Import.__struct_fields__
-)
+# For a query on the table as `import`.
+AS_JSON = f"""to_jsonb(import) || jsonb_build_object(
+    'started_at', extract(epoch FROM started_at),
+    'completed_at', extract(epoch FROM completed_at),
+    'kept', (SELECT count(*) FROM {HELD} WHERE dead_lettered > 0 AND import_id = import.id)
+)"""
+_decode = msgspec.json.Decoder(Import).decode
 
 
 class Found(Struct):
@@ -24,42 +28,8 @@ class Found(Struct):
     is_new: bool
 
 
-def recent(connection: Connection, data_type: DataType, limit: int = 5) -> list[Import]:
-    """The latest imports, newest first. The one that decides about pruning is always among them."""
-    latest = select(connection, data_type, "state <> %s", [ImportState.UNOPENED.value], limit)
-    if len(latest) == limit and not last_full(latest):
-        latest += in_states(connection, data_type, FULL_STATES, limit=1)
-    return latest
-
-
-def last_full_import(connection: Connection, data_type: DataType) -> Import | None:
-    """One that is being counted again keeps its place, so that no earlier verdict comes back into force."""
-    condition = f"(state = ANY (%s::text[]) OR (state = '{ImportState.COUNTING}' AND shortfall IS NOT NULL))"
-    return newest(connection, data_type, condition, [array(FULL_STATES)])
-
-
-def last_full_import_with_catalogue(connection: Connection, data_type: DataType) -> Import | None:
-    return newest(connection, data_type, "has_catalogue AND state = ANY (%s::text[])", [array(FULL_STATES)])
-
-
 def count_again(connection: Connection, entry: Import) -> None:
     update(connection, entry.id, state=ImportState.COUNTING.value)
-
-
-def ended_with_version(connection: Connection, data_type: DataType) -> list[Import]:
-    """The last two, newest first, leaving out parts of dumps."""
-    is_hourly = "dump_version -> 'is_hourly' IS NOT NULL"
-    condition = f"dump_version IS NOT NULL AND (state = ANY (%s::text[]) OR (state = %s AND {is_hourly}))"
-    return select(connection, data_type, condition, [array(FULL_STATES), ImportState.UPDATE.value], limit=2)
-
-
-def last_dump_read(connection: Connection, data_type: DataType, *, with_catalogue: bool) -> Import | None:
-    """The last full dump that was read to its end with no loss, whatever its verdict on pruning."""
-    condition = f"""
-        dump_version IS NOT NULL AND dump_version -> 'is_hourly' IS NULL AND scope <> '{Scope.UPDATE}'
-        AND shortfall = 0 AND (has_catalogue OR NOT %s)
-    """
-    return newest(connection, data_type, condition, [with_catalogue])
 
 
 def open_without_origin(connection: Connection, data_type: DataType) -> Import | None:
@@ -88,10 +58,11 @@ def select(
 ) -> list[Import]:
     """The imports that meet an SQL condition, newest first."""
     rows = connection.execute(
-        f"SELECT {_SELECTED} FROM {IMPORTS} WHERE data_type = %s AND {condition} ORDER BY id DESC LIMIT %s",
+        f"SELECT ({AS_JSON})::text FROM {IMPORTS} AS import"
+        f" WHERE data_type = %s AND {condition} ORDER BY id DESC LIMIT %s",
         [data_type.name, *parameters, limit],
     )
-    return [msgspec.convert(dict(zip(Import.__struct_fields__, row, strict=True)), Import) for row in rows]
+    return [_decode(text) for (text,) in rows]
 
 
 def find(connection: Connection, data_type: DataType, origin: Origin | None) -> Import | None:
@@ -107,8 +78,10 @@ def find_or_open(connection: Connection, data_type: DataType, origin: Origin | N
     version = origin.version if origin else None
     opened = connection.execute(
         f"""
-        INSERT INTO {IMPORTS} (data_type, key, version, dump_version, scope, state, is_first, began_after)
-        SELECT %s, %s, %s, %s::jsonb, %s, %s, NOT EXISTS (SELECT FROM {data_type.table}),
+        INSERT INTO {IMPORTS} (
+            data_type, key, version, dump_version, scope, state, starts_over, is_first, began_after
+        )
+        SELECT %s, %s, %s, %s::jsonb, %s, %s, %s, NOT EXISTS (SELECT FROM {data_type.table}),
             (SELECT coalesce(max(id), 0) FROM {SIGHTINGS})
         ON CONFLICT (data_type, key) DO NOTHING
         """,
@@ -119,6 +92,7 @@ def find_or_open(connection: Connection, data_type: DataType, origin: Origin | N
             version and msgspec.json.encode(version),
             (origin.scope if origin else Scope.UNSTATED).value,
             (ImportState.RUNNING if origin else ImportState.UNOPENED).value,
+            bool(origin and origin.allow_older),
         ],
     )
     entry = find(connection, data_type, origin)
@@ -144,6 +118,8 @@ def add_counts(
     connection: Connection,
     import_id: int | None,
     counts: Counts,
+    *,
+    sighting: int | None = None,
     nameless: int = 0,
     expected: int | None = None,
 ) -> None:
@@ -157,10 +133,11 @@ def add_counts(
         "nameless": nameless,
         "expected": expected,
         "has_stored": counts.stored > 0,
+        "last_write": sighting if counts.inserted or counts.updated else None,
     }
     connection.execute(
         f"""
-        UPDATE {IMPORTS} SET {additions},
+        UPDATE {IMPORTS} SET {additions}, last_write = greatest(last_write, %(last_write)s),
             expected = CASE WHEN completed_at IS NULL THEN coalesce(%(expected)s, expected) ELSE expected END,
             started_at = CASE WHEN {opens} THEN now() ELSE started_at END,
             state = CASE WHEN {opens} THEN '{ImportState.RUNNING}' ELSE state END

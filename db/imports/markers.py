@@ -27,9 +27,6 @@ class Ending:
     origin: Origin | None = None
     digest: int | None = None  # of its message, by which a redelivery is recognized
     arrival: Arrival = Arrival.FRESH
-    why_partial: str | None = None
-    has_catalogue: bool = False
-    source: str | None = None  # identifies the files of a load that left nothing out
 
 
 def import_for(connection: Connection, data_type: DataType, origin: Origin | None) -> Import:
@@ -62,19 +59,10 @@ def _complete(connection: Connection, entry: Import, ending: Ending, announced: 
     connection.execute(
         f"""
         UPDATE {IMPORTS} SET completed_at = clock_timestamp(), state = %s, expected = %s, marker_digest = %s,
-            partial = partial OR %s, reason = coalesce(reason, %s), source = %s, has_catalogue = %s
+            partial = partial OR %s
         WHERE id = %s
         """,
-        [
-            state.value,
-            announced,
-            ending.digest,
-            bool(ending.marker.partial),
-            ending.why_partial,
-            ending.source,
-            ending.has_catalogue,
-            entry.id,
-        ],
+        [state.value, announced, ending.digest, bool(ending.marker.partial), entry.id],
     )
 
 

@@ -7,10 +7,10 @@ from functools import partial
 from db import schema
 from db.connection import Connection, Database, has_rows, one_value
 from db.errors import WriteFailed
-from db.imports import ledger, vanished, verdicts
+from db.imports import ledger, standing, vanished, verdicts
 from db.lease import keep_writers_out
-from db.model.data_types import RECORDINGS, DataType
-from db.model.imports import Import, ImportState, last_complete
+from db.model.data_types import DataType
+from db.model.imports import Import
 from db.model.records import Record
 from db.model.tables import IMPORTS, LINKS, RELATIONSHIPS, SIGHTINGS
 from db.retrying import retrying_contention
@@ -19,7 +19,7 @@ from db.tables.bulk import array
 from db.tables.changes import ChangeKind
 
 MOST_UNFORCED = 0.02
-_CHUNK = 500
+_BATCH_SIZE = 500
 _MBID_LENGTH = 36
 
 
@@ -37,8 +37,8 @@ class Plan:
     def has_work(self) -> bool:
         return bool(self.packed_mbids) and not self.refusal
 
-    def chunks(self) -> Iterator[list[str]]:
-        step = _CHUNK * _MBID_LENGTH
+    def batches(self) -> Iterator[list[str]]:
+        step = _BATCH_SIZE * _MBID_LENGTH
         for first in range(0, len(self.packed_mbids), step):
             packed = self.packed_mbids[first : first + step]
             yield [packed[at : at + _MBID_LENGTH] for at in range(0, len(packed), _MBID_LENGTH)]
@@ -61,12 +61,12 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     retrying_contention(lambda: verdicts.give_verdicts(database, data_type))
     last_sighting = retrying_contention(lambda: _last_sighting(database, data_type))
     with database.reading() as connection:
-        judged = ledger.last_full_import(connection, data_type)
-        if judged is None:
-            return Plan(data_type, _why_nothing_to_go_by(connection, data_type))
-        if judged.state is not ImportState.WHOLE:
-            advice = "import a whole dump again"
-            return Plan(data_type, f"the last full dump was {judged.title}, and {judged.reason}: {advice}")
+        current = standing.read(connection, data_type)
+        judged, refusal = current.last_full, current.why_not_prune
+        if judged is None and not has_rows(connection, data_type.table):
+            return Plan(data_type)
+        if judged is None or refusal:
+            return Plan(data_type, refusal)
 
         vanished.allow_large_sets(connection)
         result = Plan(data_type, None, judged, last_sighting)
@@ -86,24 +86,21 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     return result
 
 
-def is_due(data_type: DataType, entry: Import | None) -> bool:
-    """After that import. Recordings can have lines to drop although none has vanished."""
-    is_whole = entry is not None and entry.state is ImportState.WHOLE and not entry.is_first
-    return is_whole and bool(data_type is RECORDINGS or (entry and entry.vanished))
-
-
-def prune(database: Database, data_type: DataType) -> Removal:
-    """Unasked, and so never with force."""
-    return remove(database, plan(database, data_type, force=False))
+def prune_by(database: Database, data_type: DataType, whole: Import) -> Removal:
+    """Unasked, and so never with force. If another import has taken the place of `whole`, nothing goes."""
+    planned = plan(database, data_type, force=False)
+    if planned.whole and planned.whole.id != whole.id:
+        return Removal()
+    return remove(database, planned)
 
 
 def names(database: Database, planned: Plan) -> Iterator[tuple[str, str]]:
     """The MBID and the name of each entity that would go."""
     rows = vanished.removable_rows(planned.data_type)
-    for chunk in planned.chunks():
+    for batch in planned.batches():
         with database.reading() as connection:
             query = f"SELECT mbid, name FROM {rows} AND mbid = ANY (%s::uuid[]) ORDER BY mbid"
-            found = connection.execute(query, [array(chunk)]).fetchall()
+            found = connection.execute(query, [array(batch)]).fetchall()
         yield from found
 
 
@@ -112,10 +109,10 @@ def remove(
 ) -> Removal:
     """Remove in short transactions, unless the plan is a refusal. Spares whatever arrived since the plan."""
     outcome = Removal(approved.refusal)
-    if not approved.has_work:
+    if approved.refusal or not approved.whole:
         return outcome
-    for chunk in approved.chunks():
-        parts = [chunk]
+    for batch in approved.batches():
+        parts = [batch]
         while parts:
             part = parts.pop()
             try:
@@ -125,7 +122,9 @@ def remove(
                     outcome.kept[part[0]] = failure.problem
                 else:
                     parts += [part[len(part) // 2 :], part[: len(part) // 2]]
-        on_progress(len(chunk))
+        on_progress(len(batch))
+    if not outcome.kept:
+        retrying_contention(partial(_note_pruned, database, approved))
     return outcome
 
 
@@ -133,8 +132,7 @@ def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
     data_type = approved.data_type
     with database.writing([data_type.table, LINKS, RELATIONSHIPS]) as connection:
         keep_writers_out(connection, data_type)
-        judged = ledger.last_full_import(connection, data_type)
-        if not (judged and approved.whole and judged.id == approved.whole.id):
+        if not (judged := _still_allowing(connection, approved)):
             return 0
         rows = connection.execute(
             f"""
@@ -154,18 +152,24 @@ def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
         removed = [mbid for mbid, is_removal in rows if is_removal]
         changes.note(connection, data_type, judged.id, ChangeKind.REMOVED, removed)
         connection.execute(
-            f"UPDATE {IMPORTS} SET vanished = greatest(vanished - %s, 0) WHERE id = %s",
+            f"UPDATE {IMPORTS} SET vanished = greatest(vanished - %s, 0),"
+            " last_write = greatest(last_write, began_after + 1) WHERE id = %s",
             [len(removed), judged.id],
         )
         return len(removed)
 
 
-def _why_nothing_to_go_by(connection: Connection, data_type: DataType) -> str | None:
-    if not has_rows(connection, data_type.table):
-        return None
-    latest = last_complete(ledger.recent(connection, data_type))
-    detail = f"; the last was {latest.title}, and {latest.reason}" if latest else ""
-    return f"no import has completed a whole dump yet{detail}"
+def _note_pruned(database: Database, approved: Plan) -> None:
+    with database.writing() as connection:
+        if whole := _still_allowing(connection, approved):
+            ledger.update(connection, whole.id, vanished=0, is_pruned=True)
+
+
+def _still_allowing(connection: Connection, approved: Plan) -> Import | None:
+    current = standing.read(connection, approved.data_type)
+    whole = current.last_full
+    is_same = whole and approved.whole and whole.id == approved.whole.id
+    return whole if is_same and not current.why_not_prune else None
 
 
 def _last_sighting(database: Database, data_type: DataType) -> int:

@@ -11,7 +11,7 @@ from db.connection import Connection, Database, one_value
 from db.imports import ledger, vanished
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Scope
-from db.model.imports import FULL_STATES, Import, ImportState, last_full
+from db.model.imports import FULL_STATES, Import, ImportState
 from db.model.tables import IMPORTS, SIGHTINGS
 from db.tables import changes
 from db.tables.bulk import array
@@ -28,7 +28,6 @@ class Evidence:
     has_origin: bool = False
     is_hourly: bool = False
     is_partial: bool = False  # its publisher left records out
-    why_partial: str | None = None
     scope: Scope = Scope.UNSTATED
 
 
@@ -61,7 +60,7 @@ def _why_update(evidence: Evidence) -> str | None:
     if evidence.scope is Scope.UPDATE:
         return "it was partial: it was sent with --partial or --limit"
     if evidence.is_partial:
-        return evidence.why_partial or "it was partial: its publisher left records out"
+        return "it was partial: its publisher left records out"
     if evidence.scope is Scope.WHOLE:
         return None
     if evidence.is_hourly:
@@ -108,7 +107,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
 
     with database.writing(is_chore=True) as connection:
         vanished.allow_large_sets(connection)
-        earlier = last_full(ledger.in_states(connection, data_type, FULL_STATES, limit=1))
+        earlier = next(iter(ledger.in_states(connection, data_type, FULL_STATES, limit=1)), None)
         if entry.state is ImportState.WHOLE:
             ordering.forget_hourly_before(connection, data_type, entry)
             entry.vanished = 0 if entry.is_first else vanished.count(connection, data_type, entry)
@@ -117,7 +116,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
         still_due = connection.execute(
             f"""
             UPDATE {IMPORTS} SET state = %(state)s, shortfall = %(shortfall)s, reason = %(reason)s,
-                vanished = %(vanished)s, extra_copies = %(extra_copies)s
+                vanished = %(vanished)s, extra_copies = %(extra_copies)s, is_pruned = false
             WHERE id = %(id)s AND state = '{ImportState.COUNTING}'
                 AND expected IS NOT DISTINCT FROM %(expected)s
             """,
@@ -153,9 +152,8 @@ def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evide
             last_pass and last_pass.distinct == entry.expected and not last_pass.extra_copies
         ),
         has_origin=entry.key is not None,
-        is_hourly=bool(entry.dump_version and entry.dump_version.is_hourly),
+        is_hourly=entry.is_hourly,
         is_partial=entry.partial,
-        why_partial=entry.reason,
         scope=entry.scope,
     )
 

@@ -63,6 +63,7 @@ class DataType:
     catalogue_columns: tuple[Column, ...] = ()
     catalogue_indexes: tuple[Index, ...] = ()
     child_tables: tuple[ChildTable, ...] = ()
+    embedded_in: "DataType | None" = None  # one that is inside such an entity has no line of its own
 
     @cached_property
     def columns(self) -> dict[str, str]:
@@ -241,6 +242,7 @@ RECORDINGS = DataType(
     (_DISAMBIGUATION,),
     title_key="title",
     table_name="recording_lines",
+    embedded_in=RELEASES,
     catalogue_columns=(
         copied("length_ms", "integer", "length"),
         copied("video", "boolean"),

@@ -40,7 +40,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 class Arrival(StrEnum):
     FRESH = "fresh"
     REPEATED = "repeated"  # redelivered or retried, so it may have been seen already
-    REPLAYED = "replayed"  # from the dead-letter queue; part of no import
+    REPLAYED = "replayed"  # it was refused before, and its import has counted it
 
 
 class Position(Struct, frozen=True):
@@ -97,3 +97,17 @@ class Batch:
     arrival: Arrival = Arrival.FRESH
     expected: int | None = None  # the source's estimate of the whole import's size
     rewrite: bool = False  # write even what is unchanged
+
+
+def of_one_kind(envelopes: list[Envelope]) -> list[list[Envelope]]:
+    """A batch has either lines, with their catalogue, or messages. Refused envelopes go with either."""
+    batches: list[list[Envelope]] = [[]]
+    last_was_line = None
+    for envelope in envelopes:
+        if not envelope.refusal:
+            is_line = envelope.catalogue is not None
+            if last_was_line is not None and is_line != last_was_line:
+                batches.append([])
+            last_was_line = is_line
+        batches[-1].append(envelope)
+    return batches

@@ -16,6 +16,7 @@ class ImportState(StrEnum):
     RUNNING = "running"
     COUNTING = "counting"  # it has ended, and its verdict is due
     ABANDONED = "abandoned"  # it never ended, and two full dumps have come since
+    FAILED = "failed"  # its files could not be read to their end, or were not what they should be
     OUTDATED = "outdated"  # its dump is older than the stored one
     UPDATE = "update"  # it is only a part of MusicBrainz
     # The last import in one of these three states decides whether anything may be pruned.
@@ -52,6 +53,22 @@ class Import(Struct):
     expected: int | None = None  # the publisher's estimate, until a marker announces the total
     shortfall: int | None = None
     vanished: int | None = None
+    is_pruned: bool = False
+    last_write: int = 0  # the sighting of its last batch that changed a row
+    starts_over: bool = False  # it goes back or mends, so what earlier imports wrote counts no longer
+    # Only a load has the rest.
+    has_catalogue: bool = False
+    source: str | None = None  # identifies its files
+    unreadable: int = 0  # refused lines that no change to the database could help
+    kept: int = 0  # refused records that are held for another try
+
+    @property
+    def is_hourly(self) -> bool:
+        return bool(self.dump_version and self.dump_version.is_hourly)
+
+    @property
+    def is_of_full_dump(self) -> bool:
+        return bool(self.dump_version and not self.dump_version.is_hourly)
 
     @property
     def handled(self) -> int:
@@ -64,7 +81,3 @@ class Import(Struct):
 
 def last_complete(newest_first: Iterable[Import]) -> Import | None:
     return next((each for each in newest_first if each.completed_at), None)
-
-
-def last_full(newest_first: Iterable[Import]) -> Import | None:
-    return next((each for each in newest_first if each.state in FULL_STATES), None)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cache
+from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -18,7 +19,11 @@ T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 is_mbid = re.compile(MBID_PATTERN).fullmatch
-_ANY_ID = re.compile(rf'"(?:id|mbid)"\s*:\s*"({MBID_PATTERN})"'.encode())
+# A key that holds an MBID, any other string, or a bracket.
+_TOKEN = re.compile(
+    rf'"(?P<key>id|mbid)"\s*+:\s*+"(?P<mbid>{MBID_PATTERN})"|"(?:[^"\\]++|\\.)*+"?|[][{{}}]'.encode()
+)
+_MOST_TOKENS = 2_000_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _INDEXABLE_BYTES = 2000
 # Finding the field at fault takes twenty times a message's size, so larger ones are refused without it.
@@ -140,17 +145,23 @@ def overlong_field(body: bytes) -> str:
 
 
 def probable_mbid(body: bytes) -> str | None:
-    """Whom a message is about, even when it is not valid JSON."""
-    try:
-        return decode(HEAD, body).valid_mbid()
-    except BadMessage as bad:
-        return None if bad.field == "id" else only_mbid_in(body)
+    """Whom a message or a line is about, even if it is cut short or cannot be decoded.
 
-
-def only_mbid_in(body: bytes) -> str | None:
-    """The MBID of a message that cannot be decoded, if its text leaves no doubt."""
-    found = {match[1].decode().lower() for match in _ANY_ID.finditer(body)}
-    return found.pop() if len(found) == 1 else None
+    Only its outermost object counts: the first MBID in a line may well be that of its area.
+    """
+    if not re.match(rb"\s*\{", body):
+        return None
+    depth, fallback = 0, None
+    for token in islice(_TOKEN.finditer(body), _MOST_TOKENS):
+        first_byte = body[token.start()]
+        depth += (first_byte in b"[{") - (first_byte in b"]}")
+        if depth == 0:
+            break
+        if depth == 1 and token["key"]:
+            fallback = token["mbid"].decode().lower()
+            if token["key"] == b"id":
+                break
+    return fallback
 
 
 def _wrong_shape(error: str) -> BadMessage:

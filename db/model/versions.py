@@ -60,3 +60,8 @@ class DumpVersion(Struct, frozen=True, omit_defaults=True):
         if self.started_at and other.packed_at:
             return other.packed_at - self.started_at >= SHORTEST_GAP
         return False
+
+
+def is_older(one: DumpVersion | None, other: DumpVersion | None) -> bool:
+    """False if either is unknown."""
+    return bool(one and other and one.is_older_than(other))

@@ -5,13 +5,14 @@ import ssl
 
 from pika import exceptions
 
+from db.errors import Outage
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 
 _LOGIN = ("rabbitmq_username", "rabbitmq_password")
 
 
-class BrokerUnavailable(Failure):
+class BrokerUnavailable(Failure, Outage):
     """Connect again and go on: no message is at fault."""
 
     was_connected = True

@@ -94,8 +94,8 @@ def _import_both_ways(settings: "Settings", folder: Path) -> bool:
     from procs.cli.loading import load_visibly
     from procs.cli.watching import watch
     from procs.dumps.finding import Wanted, find_sources
-    from procs.dumps.loading.options import LoadOptions
-    from procs.dumps.publishing.extraction import publish_sources
+    from procs.dumps.options import LoadOptions
+    from procs.dumps.publishing.publish import publish_sources
 
     sources = find_sources([str(folder)], Wanted(ALL_TYPES.values())).sources
     queued = [source for source in sources if source.data_type in (ARTISTS, LABELS)]

@@ -20,7 +20,7 @@ from procs.cli.options import (
 )
 from procs.runtime.signals import stopped_by_signals
 
-WORKER_MODULE = "procs.dumps.loading.worker"
+WORKER_MODULE = "procs.dumps.loading.workers"
 Core = Annotated[bool, Option("--core", help="Leave the catalogue out, to save disk.")]
 Prune = Annotated[bool, Option("--prune", help="After a whole dump, remove the entities that it lacked.")]
 
@@ -51,7 +51,7 @@ def load(
         from procs.cli.loading import load_visibly, report
         from procs.cli.watching import find_and_announce
         from procs.dumps.finding import Wanted
-        from procs.dumps.loading.options import LoadOptions
+        from procs.dumps.options import LoadOptions
 
         settings, possible = (
             settings_for(database, with_database=not dry_run),

@@ -1,32 +1,68 @@
-"""Running a load and telling what came of it: what `load`, `sync`, `local` and `demo` share."""
+"""Running a load or a sync, and telling what came of it: what `load`, `sync`, `local` and `demo` share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
+from db import schema
 from db.model.envelopes import Counts
 from db.model.imports import ImportState
 from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.watching import Summary, watch
 from procs.dumps.loading.load import Loader
-from procs.dumps.loading.options import LoadOptions
 from procs.dumps.loading.reporting import Reporting
+from procs.dumps.mirror.choice import Choice, remember
+from procs.dumps.options import LoadOptions
 from procs.dumps.sources import Source
 from procs.parent.web.embedded import serving
+from procs.runtime.database import open_database
 from procs.runtime.settings import Settings
+
+_DRY_RUN = "That was a dry run: nothing was downloaded."
+_UP_TO_DATE = "The database is up to date."
 
 
 def load_visibly(settings: Settings, sources: Sequence[Source], options: LoadOptions) -> Summary:
-    reporting = Reporting(dict.fromkeys(source.data_type for source in sources))
-    with Loader(settings, options, reporting).running() as loader:
-        if options.dry_run:
-            return watch(loader.load(sources))
-        with serving(settings, reporting.slots) as is_serving:
-            if is_serving:
+    """A database that is down now is a Failure; a later outage is waited out."""
+    reporting = Reporting(dict.fromkeys(source.data_type for source in sources), notify)
+    with open_database(settings, any_version=True) as database, ExitStack() as cleanup:
+        if not options.dry_run:
+            for name in schema.bring_up_to_date(database, with_catalogue=options.with_catalogue):
+                notify(f"Applied {name}")
+            if cleanup.enter_context(serving(settings, reporting.reporters)):
                 notify(f"Watch it at {settings.health_url}")
-            return watch(loader.load(sources))
+        loader = cleanup.enter_context(
+            closing(Loader(settings, database, reporting, dry_run=options.dry_run))
+        )
+        return watch(loader.load_named(sources, options))
+
+
+def sync_visibly(
+    settings: Settings, choice: Choice, options: LoadOptions, *, keeps_on: bool, as_json: bool
+) -> bool:
+    """Returns whether all went well, unless it keeps on."""
+    from procs.dumps.mirror.sync import Sync  # httpx is slow to load
+
+    with open_database(settings, any_version=True) as database:
+        start = partial(remember, database, choice, dry_run=options.dry_run)
+        mirrors = Reporting([], notify).retrying(start) if keeps_on else start()
+        sync = Sync(settings, options, database, mirrors, notify)
+        with serving(settings, sync.reporting.reporters, is_required=keeps_on):
+            if keeps_on:
+                notify(f"Keeping {', '.join(mirrors)} current. Watch it at {settings.health_url}")
+            for events in sync.rounds():
+                summary = watch(events)
+                if summary.finished or summary.pruned or (as_json and not keeps_on):
+                    report(summary, options, as_json=as_json)
+                elif summary.ok and not keeps_on and (options.dry_run or options.limit is None):
+                    say(_DRY_RUN if options.dry_run else _UP_TO_DATE)
+                if not keeps_on:
+                    break
+    return summary.ok
 
 
 def report(summary: Summary, options: LoadOptions, *, as_json: bool) -> None:
@@ -61,6 +97,7 @@ def as_document(summary: Summary, options: LoadOptions) -> dict[str, Any]:
         "dry_run": options.dry_run,
         **summary.figures(),
         "checksums_compared": sum(each.checksums_compared for each in summary.finished),
+        "behind": {each.data_type.name: each.reason for each in summary.behind},
         "types": types,
         "totals": totals,
     }

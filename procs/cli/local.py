@@ -51,10 +51,10 @@ def local(
     forget_other_servers()  # before the fork server, whose environment is the workers'
     is_ok = True
     with stopped_by_signals(is_failure=once), fork_server(WORKER_MODULE):
-        from procs.cli.loading import load_visibly, report
+        from procs.cli.loading import load_visibly, report, sync_visibly
         from procs.cli.watching import find_and_announce
         from procs.dumps.finding import Wanted
-        from procs.dumps.loading.options import LoadOptions
+        from procs.dumps.options import LoadOptions
         from procs.local.stack import running_stack
 
         settings, possible = load_settings(with_database=False), possible_types(with_catalogue=not core)
@@ -77,16 +77,15 @@ def local(
                 report(summary, options, as_json=as_json)
                 is_ok = summary.ok
             if sync:
-                from procs.cli.syncing import keep_syncing, sync_once
                 from procs.dumps.mirror.choice import Choice
 
                 choice = Choice(chosen, None if core is None else not core)
                 syncing = LoadOptions(limit, allow_older=allow_older, prune=True)
                 if once or stack.is_borrowed:
-                    is_ok &= sync_once(stack.settings, choice, syncing, as_json=as_json)
+                    is_ok &= sync_visibly(stack.settings, choice, syncing, keeps_on=False, as_json=as_json)
                 else:
                     is_ok = True  # from here on, a signal is the ordinary end
-                    keep_syncing(stack.settings, choice, syncing, as_json=as_json)
+                    sync_visibly(stack.settings, choice, syncing, keeps_on=True, as_json=as_json)
             elif will_serve and not stack.is_borrowed:
                 is_ok = True
                 stack.start_service()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from procs.cli.watching import Summary
 
 USUAL_BACKLOG = 500_000
-FEED_MODULE = "procs.dumps.publishing.feed"
+PUBLISHING_MODULE = "procs.dumps.publishing.publish"
 
 
 def publish(
@@ -49,11 +49,11 @@ def publish(
 
     wait = wait and not dry_run
     settings, scope = load_settings(with_database=wait), scope_of(partial=partial, whole=whole)
-    with fork_server(FEED_MODULE):  # first, so that its imports run beside ours
+    with fork_server(PUBLISHING_MODULE):  # first, so that its imports run beside ours
         from procs.cli.watching import find_and_announce, watch
         from procs.dumps.finding import Wanted
         from procs.dumps.options import ImportOptions
-        from procs.dumps.publishing.extraction import publish_sources
+        from procs.dumps.publishing.publish import publish_sources
 
         sources = find_and_announce(
             paths, Wanted(QUEUE_TYPES.values(), named_types(types, QUEUE_TYPES)), settings

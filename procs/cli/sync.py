@@ -39,6 +39,7 @@ def sync(
     """Fetch and load what MusicBrainz has published since the last time.
 
     It remembers --type and --core; `--type all` takes every type again.
+    Exits with 1 if a type is still behind.
 
     Example: brainztableinator sync --type artists --type labels --database postgresql:///music
     """
@@ -46,15 +47,12 @@ def sync(
 
     is_ok = True
     with stopped_by_signals(is_failure=not watch), fork_server(WORKER_MODULE):
-        from procs.cli.syncing import keep_syncing, sync_once
-        from procs.dumps.loading.options import LoadOptions
+        from procs.cli.loading import sync_visibly
         from procs.dumps.mirror.choice import Choice
+        from procs.dumps.options import LoadOptions
 
         settings = settings_for(database)
         options = LoadOptions(limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite)
         choice = Choice(named_types(types, ALL_TYPES), None if core is None else not core)
-        if watch:
-            keep_syncing(settings, choice, options, as_json=as_json)
-        else:
-            is_ok = sync_once(settings, choice, options, as_json=as_json)
+        is_ok = sync_visibly(settings, choice, options, keeps_on=watch, as_json=as_json)
     raise Exit(0 if is_ok else 1)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from procs.cli.output import complain, notify, printable, progress_bars
-from procs.dumps.events import BadLines, Event, Finished, Notice, Progress, Pruned
+from procs.dumps.events import BadLines, Behind, Event, Failed, Finished, Notice, Pruned
 from procs.dumps.finding import Wanted, find_sources
 from procs.dumps.sources import Source
+from procs.runtime.board import Progress
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import counted, duration_text
@@ -27,12 +28,15 @@ _MOST_FILES_SHOWN = 40
 class Summary:
     finished: list[Finished] = field(default_factory=list)
     pruned: list[Pruned] = field(default_factory=list)
+    behind: list[Behind] = field(default_factory=list)
     bad_lines: int = 0
     failures: list[Failure] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not (self.bad_lines or self.failures or any(each.problem for each in self.pruned))
+        return not (
+            self.bad_lines or self.failures or self.behind or any(each.problem for each in self.pruned)
+        )
 
     @property
     def records(self) -> dict[str, int]:
@@ -77,7 +81,7 @@ class _View:
     def __init__(self) -> None:
         self.summary = Summary()
         self.bars = progress_bars()
-        self._bars: dict[Source, _Bar] = {}
+        self._bars: dict[str, _Bar] = {}
         self._unshown_reasons: Counter[str] = Counter()
 
     def show(self, event: Event) -> None:
@@ -94,9 +98,12 @@ class _View:
                     complain(f"{event.data_type.name}: not pruned: {printable(event.problem)}")
             case Notice(text):
                 notify(text)
-            case Failure() if str(event) not in map(str, self.summary.failures):
-                self.summary.failures.append(event)
-                complain(event)
+            case Behind(data_type, reason):
+                self.summary.behind.append(event)
+                complain(f"{data_type.name}: behind: {printable(reason)}")
+            case Failed(failure) if str(failure) not in map(str, self.summary.failures):
+                self.summary.failures.append(failure)
+                complain(failure)
 
     def sum_up_bad_lines(self) -> None:
         for reason, count in self._unshown_reasons.most_common():
@@ -105,24 +112,24 @@ class _View:
             complain(f"Bad lines left out: {self.summary.bad_lines:,}")
 
     def _show_progress(self, progress: Progress) -> None:
-        source, now = progress.source, time.monotonic()
-        if source not in self._bars:
-            task = self.bars.add_task(source.data_type.name, total=source.size, detail="")
-            self._bars[source] = _Bar(task, started=now, last_line_at=now)
-        bar = self._bars[source]
+        file, now = progress.file, time.monotonic()
+        if file not in self._bars:
+            task = self.bars.add_task(progress.type_name, total=progress.size, detail="")
+            self._bars[file] = _Bar(task, started=now, last_line_at=now)
+        bar = self._bars[file]
         elapsed = max(now - bar.started, 1e-3)
         detail = f"{counted(progress.records, 'records')}, {progress.records / elapsed:,.0f}/s"
         self.bars.update(bar.task, completed=progress.position, detail=detail)
         if self.bars.disable and (progress.is_done or now - bar.last_line_at >= _LINE_SECONDS):
             bar.last_line_at = now
-            notify(f"{source}: {detail}, {'read' if progress.is_done else _outlook(progress, elapsed)}")
+            notify(f"{file}: {detail}, {'read' if progress.is_done else _outlook(progress, elapsed)}")
 
     def _show_bad_lines(self, event: BadLines) -> None:
         for line in event.lines:
             self.summary.bad_lines += 1
             if self.summary.bad_lines <= _MOST_LINES_SHOWN:
                 whose = f" ({line.mbid})" if line.mbid else ""
-                complain(f"{printable(event.source)}, line {line.number}{whose}: {printable(line.reason)}")
+                complain(f"{printable(event.file)}, line {line.number}{whose}: {printable(line.reason)}")
             else:
                 is_listed = (
                     line.reason in self._unshown_reasons or len(self._unshown_reasons) < _MOST_REASONS_SHOWN
@@ -131,7 +138,7 @@ class _View:
 
 
 def _outlook(progress: Progress, elapsed: float) -> str:
-    if not (progress.source.size and progress.position):
+    if not (progress.size and progress.position):
         return f"{progress.position / 1e6:,.0f} MB read"
-    share = progress.position / progress.source.size
+    share = progress.position / progress.size
     return f"{int(share * 100)} %, {duration_text(elapsed / share - elapsed)} left"

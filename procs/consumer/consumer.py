@@ -11,12 +11,11 @@ from multiprocessing.connection import Connection
 
 from db.errors import IncompatibleDatabase, Replaced
 from db.model.data_types import QUEUE_TYPES, DataType
-from db.retrying import Backoff
+from db.retrying import Retry
 from procs.broker.connection import connect
 from procs.broker.errors import BrokerUnavailable
-from procs.broker.reconnecting import reconnecting
 from procs.broker.topology import Topology, declare
-from procs.consumer.shift import Shift, ShiftEnd
+from procs.consumer.session import Session, SessionEnd
 from procs.consumer.storage import Stopping, Storage
 from procs.consumer.takeover import QueueWatch, wait_to_take_over
 from procs.runtime.board import Dependency, Slot, State
@@ -47,14 +46,14 @@ class Consumer:
         self._stopping = asyncio.Event()
         self._woken = asyncio.Event()
         self._storage = Storage(settings, data_type, reporter, self._stopping)
-        self._shift: Shift | None = None
+        self._session: Session | None = None
 
     def stop(self) -> None:
         self._stopping.set()
         self._woken.set()
         asyncio.get_running_loop().call_later(_LAST_WRITE_SECONDS, self._storage.pool.interrupt)
-        if self._shift:
-            self._shift.stop()
+        if self._session:
+            self._session.stop()
 
     def wake(self) -> None:
         self._woken.set()
@@ -63,7 +62,7 @@ class Consumer:
         async with in_background(self._beat()):
             with suppress(Stopping):
                 await self._pause(delay)
-                await reconnecting(self._serve, self._note_broker_failure, self._pause)
+                await Retry(BrokerUnavailable).call_async(self._serve, self._pause)
             await self._storage.disconnect()
         self._reporter.publish()
 
@@ -78,13 +77,13 @@ class Consumer:
             tally.dropped_log_lines = dropped_by_earlier_consumers + dropped_log_lines()
             if self._storage.pool.is_hung:
                 raise WriteHung("a write did not return, even when its connection was cut")
-            if self._shift:
-                self._shift.report()
+            if self._session:
+                self._session.report()
             else:
                 self._reporter.publish()
             await asyncio.sleep(min(0.5, self._settings.heartbeat_timeout / 4))
 
-    def _note_broker_failure(self, failure: BrokerUnavailable, _backoff: Backoff) -> None:
+    def _note_broker_failure(self, failure: BrokerUnavailable) -> None:
         self._report.queued = self._report.dead_letters = None
         if failure.was_connected:
             self._reporter.tally.lost_connections += 1
@@ -95,14 +94,15 @@ class Consumer:
     async def _serve(self) -> None:
         while not self._stopping.is_set():
             try:
-                end = await self._connect_and_work()
+                if await self._connect_and_work() is SessionEnd.FINISHED:
+                    await self._rest()
             except Replaced as replaced:
                 log.warning("👥 Standing by", reason=str(replaced))
-                continue
-            if end is ShiftEnd.FINISHED:
-                await self._rest()
+            except BrokerUnavailable as failure:
+                self._note_broker_failure(failure)
+                raise
 
-    async def _connect_and_work(self) -> ShiftEnd:
+    async def _connect_and_work(self) -> SessionEnd:
         settings, storage = self._settings, self._storage
         watch = QueueWatch(self._topology, self._reporter)
         try:
@@ -118,10 +118,10 @@ class Consumer:
                     channel = await wait_to_take_over(broker, self._topology, storage, self._reporter, watch)
                     wanted = min(_BATCHES_A_WINDOW * settings.postgres_batch_size, _LARGEST_PREFETCH)
                     window = await storage.claim(wanted)
-                    self._shift = Shift(settings, self._topology, storage, self._reporter, watch)
-                    return await self._shift.work(broker, channel, window)
+                    self._session = Session(settings, self._topology, storage, self._reporter, watch)
+                    return await self._session.work(broker, channel, window)
         finally:
-            self._shift = None
+            self._session = None
             self._report.subscribed, self._report.in_flight = False, 0
             await storage.release()
 

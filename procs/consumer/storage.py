@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from db import lease, ordering, schema
+from db import lease, schema
 from db.connection import Connection
-from db.errors import Contention, DatabaseUnavailable, Replaced
-from db.imports import ledger
-from db.lease import HolderKind, Lease
+from db.errors import Contention, DatabaseUnavailable
+from db.imports import standing
+from db.imports.standing import Standing
+from db.lease import Holder, HolderKind, Lease
 from db.model.data_types import BY_ENTITY, DataType
-from db.retrying import Backoff
+from db.retrying import Retry
 from procs.ingest.pool import Pool
 from procs.runtime.board import Dependency, State
 from procs.runtime.database import new_database
@@ -43,7 +44,7 @@ class Storage:
         self.pool = Pool(partial(new_database, settings), settings.writers_per_type, len(settings.data_types))
         self.database = self.pool.first
         self.lease = Lease(data_type, HolderKind.CONSUMER)
-        self.is_wanted_by_load = False
+        self.holder = Holder()  # at the last look
         # It raises once the broker has taken its messages back, since waiting to store them is then in vain.
         self.require_open_channel: Callable[[], None] = lambda: None
         self._reporter = reporter
@@ -52,24 +53,26 @@ class Storage:
         self._has_lease = False
         self._may_have_lost_writes = False
 
-    async def persist(self, job: Callable[[], T], on_failure: OnFailure = None) -> T:
+    @property
+    def must_make_way(self) -> bool:
+        """For a load. But a consumer that has died has left its queue to empty first."""
+        return self.holder.is_wanted_by_load and self.holder.kind is not HolderKind.CONSUMER
+
+    async def retrying(self, job: Callable[[], T], on_failure: OnFailure = None) -> T:
         """Try until the database lets it through. Never by requeueing, which counts against a message."""
-        backoff = Backoff()
-        while True:
+
+        async def attempt() -> T:
             try:
-                result = await self.run(job)
-            except DatabaseUnavailable as failure:
+                return await self.run(job)
+            except DatabaseUnavailable:
                 if on_failure:
                     await on_failure()
-                if backoff.is_outage(failure):
-                    self._reporter.waiting(Dependency.DATABASE, failure)
-                delay = backoff.delay_after(failure)
-            else:
-                self._reporter.reached(Dependency.DATABASE)
-                return result
-            if await wait_for_event(self.stopping, delay):
-                raise Stopping
-            self.require_open_channel()
+                raise
+
+        retry = Retry(DatabaseUnavailable, tell=partial(self._reporter.note_outage, Dependency.DATABASE))
+        result = await retry.call_async(attempt, self._pause)
+        self._reporter.reached(Dependency.DATABASE)
+        return result
 
     async def run(self, job: Callable[[], T]) -> T:
         """One try."""
@@ -77,35 +80,37 @@ class Storage:
 
     async def write(self, statements: Callable[[Connection], T]) -> T:
         """A transaction of our own bookkeeping, as the holder of the lease."""
-        return await self.persist(partial(self.write_now, statements))
+        return await self.retrying(partial(self.write_now, statements))
 
     def write_now(self, statements: Callable[[Connection], T]) -> T:
         with self.lease.writing(self.database, is_chore=True, locks_tables=False) as connection:
             return statements(connection)
 
     async def migrate(self) -> None:
-        await self.persist(self._migrate)
+        await self.retrying(self._migrate)
         if self._reporter.report.state is State.MIGRATING:
             self._reporter.enter(State.STARTING)
 
     async def get_ready(self) -> None:
         """Return once a write could succeed, so that no delivery is taken in vain."""
-        await self.persist(self._probe)
+        await self.retrying(self._probe)
 
-    async def look(self) -> None:
+    async def look(self) -> Standing:
         """Learn what others have done: a load, a prune, or a consumer that has replaced this one."""
-        await self.persist(self._look)
+        return await self.retrying(self._look)
 
     async def claim(self, window: int) -> int:
         """Become the type's one writer. Returns the prefetch window to use."""
         self.lease = Lease(self.data_type, HolderKind.CONSUMER)
-        await self.persist(partial(self.lease.claim, self.database))
+        await self.retrying(self._claim)
+        self.database.opening_statement = self.lease.presence
         self._has_lease = True
         return await self.write(lambda connection: lease.widest_window(connection, self.data_type, window))
 
     async def release(self) -> None:
         """Only saves a load from waiting for us, so one try is enough."""
         had_lease, self._has_lease = self._has_lease, False
+        self.database.opening_statement = ""
         if had_lease and Dependency.DATABASE not in self._reporter.report.waiting_for:
             with suppress(DatabaseUnavailable):
                 await self.run(partial(self.lease.release, self.database))
@@ -124,6 +129,9 @@ class Storage:
             return job()
         except DatabaseUnavailable as failure:
             self._may_have_lost_writes |= failure.may_have_committed
+            if self._has_lease and self.database.is_open:
+                with suppress(DatabaseUnavailable):
+                    self.lease.show_life(self.database)  # or a load would take our silence for an empty queue
             raise
         finally:
             report.database_busy_since = None
@@ -148,13 +156,25 @@ class Storage:
             self._reporter.enter(State.STARTING)
             raise
 
-    def _look(self) -> None:
-        tally = self._reporter.tally
+    def _look(self) -> Standing:
         with self.database.reading(_LOOK_SECONDS) as connection:
-            tally.imports = ledger.recent(connection, self.data_type)
-            tally.dump = ordering.current_dump(connection, self.data_type)
-            self.is_wanted_by_load = lease.is_wanted_by_load(connection, self.data_type)
-            if self._has_lease and not self.lease.is_held(connection):
-                raise Replaced(f"Another writer has taken over {self.data_type.name}.")
-        if self.is_wanted_by_load and self._has_lease:
+            current = standing.read(connection, self.data_type)
+            self.holder = lease.holder_of(connection, self.data_type)
+        self._reporter.show(current)
+        if self._has_lease and self.holder.token != self.lease.token:
+            raise self.lease.replaced()
+        if self._has_lease and self.holder.is_wanted_by_load:
             self.lease.show_life(self.database)
+        return current
+
+    def _claim(self) -> None:
+        with self.database.reading(_LOOK_SECONDS) as connection:
+            last = lease.holder_of(connection, self.data_type)
+        if last.kind is HolderKind.LOAD and last.is_wanted_by_load:
+            raise self.lease.replaced()
+        self.lease.claim(self.database, last)
+
+    async def _pause(self, seconds: float) -> None:
+        if await wait_for_event(self.stopping, seconds):
+            raise Stopping
+        self.require_open_channel()

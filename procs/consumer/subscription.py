@@ -102,6 +102,8 @@ def identify(delivery: Delivery) -> None:
 
 
 class Inbox:
+    """Deliveries that wait to be written, and the decision when they make a batch."""
+
     def __init__(self, batch_size: int, flush_interval: float) -> None:
         self._batch_size = batch_size
         self._flush_interval = flush_interval

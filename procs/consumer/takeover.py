@@ -86,7 +86,7 @@ async def wait_to_take_over(
         if time.monotonic() > ask_locks_at:
             abandoned = await _count_abandoned_locks(broker, channel, topology)
             ask_locks_at = time.monotonic() + _LOCK_QUESTION_INTERVAL
-        if not storage.is_wanted_by_load and await _is_unconsumed(channel, topology, abandoned):
+        if not storage.must_make_way and await _is_unconsumed(channel, topology, abandoned):
             # This may take hours, in which a node can return, or a consumer come that knows no lock.
             await storage.get_ready()
             if abandoned and time.monotonic() > ask_locks_at:
@@ -96,7 +96,7 @@ async def wait_to_take_over(
                 watch.abandoned = abandoned
                 return channel
         if time.monotonic() - started > _QUIET_SECONDS:
-            reporter.enter(State.STANDBY, _LOADING if storage.is_wanted_by_load else _CONSUMED)
+            reporter.enter(State.STANDBY, _LOADING if storage.must_make_way else _CONSUMED)
         if await wait_for_event(storage.stopping, pause):
             raise Stopping
         pause = min(pause * 1.5, _LONGEST_PAUSE)

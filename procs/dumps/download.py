@@ -3,7 +3,6 @@
 import io
 import logging
 import ssl
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -11,12 +10,14 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
 from importlib.metadata import version
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import httpx
 from xxhash import xxh3_128
 
+from db.errors import Outage
+from db.retrying import Retry
 from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
@@ -24,9 +25,6 @@ from procs.runtime.settings import without_secrets
 T = TypeVar("T")
 
 _GONE = (404, 410)
-_FIRST_DELAY = 0.25
-_LONGEST_DELAY = 30
-_LONGEST_RETRY_AFTER = 600  # past this, the whole job is tried later
 _PATIENCE_UNDER_WAY = 10  # times the timeout: giving up then would waste all that has come
 _LARGEST_SMALL_FILE = 2**20
 
@@ -34,14 +32,17 @@ for _library in ("httpx", "httpcore"):
     logging.getLogger(_library).setLevel(logging.CRITICAL + 1)  # they would log addresses, and so tokens
 
 
-class _Busy(Exception):
-    """The server asks us to come again."""
+class _Unavailable(Outage):
+    longest_delay = 30.0
 
-    def __init__(self, response: httpx.Response) -> None:
-        super().__init__(
-            f"the server answers {response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}"
-        )
-        self.seconds = _retry_after(response)
+    def __init__(self, problem: str, retry_after: float = 0) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after
+
+
+class Head(NamedTuple):
+    size: int | None
+    validator: str | None  # changes when the file does
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,10 @@ class Url:
             raise Failure(f"{self} is far larger than it should be: is that the right address?")
         return content
 
-    def size(self) -> int | None:
+    def head(self) -> Head:
         """Raises NotFound if there is no such file."""
 
-        def ask() -> int | None:
+        def ask() -> Head:
             response = _request(self, "HEAD")
             if response.status_code in (405, 501):  # it does not know HEAD
                 response.close()
@@ -91,7 +92,7 @@ class Url:
                 response.read()  # nothing, and that keeps the connection for the next question
             with closing(response):
                 _require_success(self, response)
-                return _length(response)
+                return Head(_length(response), _validator(response))
 
         return _retrying(self, ask, self.timeout)
 
@@ -162,8 +163,7 @@ class _Download(io.RawIOBase):
             if not self._follows_on(response.headers.get("Content-Range", "")):
                 raise self._changed()
             return b""
-        tag = response.headers.get("ETag", "")
-        self._validator = tag if tag.startswith('"') else response.headers.get("Last-Modified")
+        self._validator = _validator(response)
         self._size = _length(response)
         return self._skip_what_we_have()
 
@@ -209,34 +209,37 @@ def _length(response: httpx.Response) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def _validator(response: httpx.Response) -> str | None:
+    tag: str = response.headers.get("ETag", "")
+    return tag if tag.startswith('"') else response.headers.get("Last-Modified")
+
+
 def _require_success(url: Url, response: httpx.Response) -> None:
     status = response.status_code
     if status in _GONE:
         raise NotFound(f"{url} is not there.")
     if status in (408, 425, 429) or response.is_server_error:
-        raise _Busy(response)
+        problem = f"the server answers {status} {httpx.codes.get_reason_phrase(status)}"
+        raise _Unavailable(problem, _retry_after(response))
     if status in (400, 401, 403):
         raise AccessRefused(f"{url}: the server refuses access ({status}).")
     if not response.is_success:
         raise Failure(f"{url}: the server answers {status}.")
 
 
-def _retrying(url: Url, attempt: Callable[[], T], patience: float) -> T:
-    delay, give_up_at = _FIRST_DELAY, None
-    while True:
+def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
+    def attempt() -> T:
         try:
-            return attempt()
-        except _Busy as busy:
-            problem, asked = str(busy), busy.seconds
+            return job()
         except (httpx.UnsupportedProtocol, httpx.TooManyRedirects, httpx.InvalidURL) as error:
             raise Failure(f"{url} cannot be fetched ({type(error).__name__}).") from None
         except httpx.TransportError as error:
-            problem, asked = _explain(url, error), 0
-        give_up_at = give_up_at or time.monotonic() + patience + asked
-        if asked > _LONGEST_RETRY_AFTER or time.monotonic() + max(delay, asked) > give_up_at:
-            raise TryLater(f"{url} cannot be fetched now: {problem}. Try again later.", asked)
-        time.sleep(max(delay, asked))
-        delay = min(delay * 2, _LONGEST_DELAY)
+            raise _Unavailable(_explain(url, error)) from None
+
+    try:
+        return Retry(_Unavailable, patience).call(attempt)
+    except _Unavailable as last:
+        raise TryLater(f"{url} cannot be fetched now: {last}. Try again later.", last.retry_after) from None
 
 
 def _explain(url: Url, error: BaseException) -> str:

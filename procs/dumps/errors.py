@@ -11,6 +11,10 @@ class Unreadable(Exception):
     """The same, from code that does not know the source. The message completes "FILE is …"."""
 
 
+class TooOld(Failure):
+    """A newer dump is stored."""
+
+
 class TryLater(Failure):
     """A download cannot be had now, and may be later."""
 

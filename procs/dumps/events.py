@@ -1,26 +1,18 @@
-"""What a `publish` or a `load` tells whoever is watching it."""
+"""What a `publish`, a `load` or a `sync` tells whoever is watching it."""
 
 from dataclasses import dataclass, field
 
 from db.model.data_types import DataType
 from db.model.envelopes import Counts
 from db.model.imports import Import
-from procs.dumps.reader import BadLine
-from procs.dumps.sources import Source
+from procs.dumps.lines import BadLine
+from procs.runtime.board import Progress
 from procs.runtime.errors import Failure
 
 
 @dataclass(frozen=True)
-class Progress:
-    source: Source
-    position: int  # in the file
-    records: int
-    is_done: bool = False
-
-
-@dataclass(frozen=True)
 class BadLines:
-    source: Source
+    file: str
     lines: list[BadLine]
 
 
@@ -44,10 +36,24 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Failed:
+    failure: Failure
+    data_type: DataType | None = None  # None if it concerns all
+
+
+@dataclass(frozen=True)
 class Pruned:
     data_type: DataType
     removed: int
     problem: str | None
 
 
-Event = Progress | BadLines | Notice | Finished | Pruned | Failure
+@dataclass(frozen=True)
+class Behind:
+    """After all that a sync could do."""
+
+    data_type: DataType
+    reason: str
+
+
+Event = Progress | BadLines | Notice | Finished | Failed | Pruned | Behind

@@ -1,4 +1,4 @@
-"""From the paths that a user names to the sources to read, each with its type, checksum and version."""
+"""From the paths and addresses that a user names to sources, each with its type, checksum and version."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from db.model.data_types import DataType
-from procs.dumps.content import opened
-from procs.dumps.dump_facts import FACT_NAMES, LONGEST_FACT, DumpFacts
+from db.model.versions import DumpVersion
+from procs.dumps.dump_file import FACT_NAMES, LONGEST_FACT, DumpFacts, opened
 from procs.dumps.errors import BadFile
-from procs.dumps.locations import Descriptor, File
-from procs.dumps.sources import Source, parse_checksums, type_named_by, version_named_by
+from procs.dumps.sources import Descriptor, File, Source, parse_checksums, type_named_by, version_named_by
 from procs.runtime.errors import UsageError
+from procs.runtime.setting_kinds import web_address
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 _CHECKSUM_FILES = ("sha256sums", "sha256sums.txt")
@@ -63,9 +63,7 @@ def find_sources(paths: Sequence[str], wanted: Wanted, download_timeout: float =
     for text in paths:
         is_alone = len(paths) == 1
         if re.match("https?://", text, re.IGNORECASE):
-            from procs.dumps.remote import find_remote  # httpx is slow to load
-
-            found.sources += find_remote(text, wanted, download_timeout, is_alone=is_alone)
+            found.sources += _find_remote(text, wanted, download_timeout, is_alone=is_alone)
         elif text == "-" or _DESCRIPTOR.fullmatch(text):
             pipe = Descriptor(0 if text == "-" else int(text.rpartition("/")[2]))
             data_type = wanted.type_for(pipe.name, pipe, is_alone=True)
@@ -81,6 +79,24 @@ def find_sources(paths: Sequence[str], wanted: Wanted, download_timeout: float =
     if paths and not found.sources:
         raise UsageError("None of those files is of a type that was asked for.")
     return found
+
+
+def _find_remote(address: str, wanted: Wanted, timeout: float, *, is_alone: bool) -> list[Source]:
+    """For the address of a file, or of a dump's folder."""
+    from procs.dumps.download import Url  # httpx is slow to load
+    from procs.dumps.remote import RemoteFolder
+
+    try:
+        web_address(address.partition("?")[0])
+    except ValueError:
+        raise UsageError("A PATH that starts with http is not a valid address.") from None
+    url = Url(address, timeout)
+    if DumpVersion.from_name(url.name) or address.partition("?")[0].endswith("/"):
+        folder = RemoteFolder(url)
+        return [folder.archive(each) for each in wanted if folder.lists(each)]
+    if not (data_type := wanted.type_for(url.name, url, is_alone=is_alone)):
+        return []
+    return [RemoteFolder(url.parent, needs_checksums=False).file(url, data_type)]
 
 
 def _files_named_by(path: Path, wanted: Wanted, *, is_alone: bool) -> tuple[dict[Path, DataType], list[Path]]:
@@ -145,8 +161,11 @@ def _describe(path: Path, data_type: DataType) -> Source:
         identity=identity,
     )
     # A file that cannot be read says so when its turn comes, and keeps no other from being read.
-    with suppress(BadFile), opened(source) as content:
-        source = replace(source, version=content.facts.version, text_size=content.text_size)
+    with suppress(BadFile), opened(source) as dump_file:
+        facts = dump_file.facts
+        source = replace(
+            source, version=facts.version, schema_number=facts.schema_number, text_size=dump_file.text_size
+        )
     return source
 
 

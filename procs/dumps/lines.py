@@ -1,17 +1,47 @@
-"""From pieces of text, which begin and end anywhere, to whole lines."""
+"""From text that begins and ends anywhere to whole lines, and from those to envelopes."""
 
+import codecs
 import io
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from tempfile import SpooledTemporaryFile
 
-from procs.dumps.content import Content
+import msgspec
+from msgspec import Raw
+
+from db.model.data_types import QUEUE_TYPES, DataType
+from db.model.envelopes import BadMessage, Envelope
+from db.model.messages import HEAD, decode, probable_mbid, record_decoder
+from procs.dumps.errors import Unreadable
+from procs.dumps.sources import Source
+from procs.dumps.translate import translator
 
 LONGEST_LINE = 2**30
 _LONGEST_IN_MEMORY = 32 * 2**20
-_UNPACKED_AHEAD = 2
+_MOST_BAD_FIRST_LINES = 100
+_BATCH_LINES = 2000
+_KEYS = msgspec.json.Decoder(dict[str, Raw])
+_ANY_JSON = msgspec.json.Decoder(Raw)
+_MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
+_MESSAGE_FIELDS = {each.entity: {field.name for field in each.fields} for each in QUEUE_TYPES.values()}
+_MESSAGE_KEYS = {"sha256", "mbid", "external_links", "life_span", "begin_date", "end_date"} | {
+    name for names in _MESSAGE_FIELDS.values() for name in names if "_" in name
+} - {"begin_area", "end_area"}  # as dumps before 2024 spell them too
+_AREA_KEYS = ("area", "begin_area", "end_area")
+# Keys that only one kind of entity has in a dump.
+_TELLTALES = {
+    "artist": {"gender", "gender-id", "begin-area", "begin_area"},
+    "label": {"label-code"},
+    "release-group": {"primary-type", "secondary-types"},
+    "release": {"media", "barcode", "status", "release-group", "label-info"},
+    "recording": {"video", "isrcs", "length"},
+    "work": {"iswcs", "languages"},
+    "place": {"coordinates", "address"},
+    "event": {"cancelled", "setlist"},
+    "area": {"iso-3166-1-codes", "iso-3166-2-codes"},
+    "instrument": {"description"},
+}
 
 
 @dataclass(frozen=True)
@@ -19,18 +49,17 @@ class LostLine:
     reason: str
 
 
-Text = bytes | LostLine  # some whole lines, or one that could not be read
+Lines = bytes | LostLine  # some whole ones, or one that could not be read
 
 
 class Joiner:
     """Holds back the unfinished line. A long one waits on disk, so that refusing it takes no memory."""
 
-    def __init__(self, longest: int = LONGEST_LINE) -> None:
-        self._longest = longest
+    def __init__(self) -> None:
         self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
         self._length = 0
 
-    def add(self, text: bytes) -> Iterator[Text]:
+    def add(self, text: bytes) -> Iterator[Lines]:
         # A carriage return at the very end may be the first half of a line's end.
         end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
         if not end:
@@ -45,7 +74,7 @@ class Joiner:
             yield text[start:end]
         self._hold(text[end:])
 
-    def end(self) -> Iterator[Text]:
+    def end(self) -> Iterator[Lines]:
         if self._length:
             yield self._take()
 
@@ -54,15 +83,15 @@ class Joiner:
 
     def _hold(self, text: bytes) -> None:
         self._length += len(text)
-        if self._length <= self._longest:
+        if self._length <= LONGEST_LINE:
             self._start.write(text)
 
-    def _take(self) -> Text:
+    def _take(self) -> Lines:
         length, self._length = self._length, 0
         with self._start as start:
             self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
-            if length > self._longest:
-                return LostLine(f"longer than the limit of {self._longest:,} bytes")
+            if length > LONGEST_LINE:
+                return LostLine(f"longer than the limit of {LONGEST_LINE:,} bytes")
             start.seek(0)
             try:
                 return start.read()
@@ -70,36 +99,170 @@ class Joiner:
                 return LostLine("too long for the memory that is left")
 
 
-def split(text: bytes) -> list[bytes]:
+def _split(text: bytes) -> list[bytes]:
     """The lines, with or without their ends."""
     if b"\r" in text:
         return text.splitlines()
     return io.BytesIO(text).readlines()  # several times as fast
 
 
-def count_lines(text: Text) -> int:
+def count_lines(text: Lines) -> int:
     """Of a text that ends with a line's end."""
     return 1 if isinstance(text, LostLine) else text.count(b"\n") or text.count(b"\r")
 
 
-def texts_in_order(content: Content, longest: int = LONGEST_LINE) -> Iterator[Text]:
-    """All of the source, checked to its end. Blocks are unpacked a little ahead, on other cores."""
-    joiner, after_text = Joiner(longest), b""
-    ahead: deque[tuple[int, Future[tuple[bytes, bytes]]]] = deque()
-    pieces = content.pieces()
+class Format(Enum):
+    DUMP = auto()
+    MESSAGES = auto()
+
+
+@dataclass(frozen=True)
+class BadLine:
+    number: int
+    reason: str
+    mbid: str | None = None
+
+
+@dataclass
+class Parsed:
+    """What came of some lines. A bad one gives a refused envelope."""
+
+    envelopes: list[Envelope] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # each envelope's line
+
+    def cut_to(self, most: int) -> bool:
+        """Keep the lines up to that many good ones. Returns whether there were as many."""
+        good = [at for at, envelope in enumerate(self.envelopes) if not envelope.refusal]
+        if len(good) < most:
+            return False
+        end = good[most - 1] + 1
+        del self.envelopes[end:], self.numbers[end:]
+        return True
+
+    def bad_lines(self) -> list[BadLine]:
+        pairs = zip(self.numbers, self.envelopes, strict=True)
+        return [BadLine(number, each.refusal.reason, each.mbid) for number, each in pairs if each.refusal]
+
+
+@dataclass
+class Parser:
+    """Parses one source's lines in their order. A copy can go on in another process."""
+
+    data_type: DataType
+    likely_format: Format  # for the lines that come before any that shows it
+    with_catalogue: bool = False
+    validates: bool = False  # also find what only ingest would otherwise refuse
+    format: Format | None = None
+    lines: int = 0  # so far
+    has_good_line: bool = False
+    first_bad_lines: list[BadLine] = field(default_factory=list)  # those before any good one
+
+    @classmethod
+    def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> "Parser":
+        data_type = source.data_type
+        file_name = source.location.name.lower().replace("_", "-")
+        is_plural = data_type.name in file_name  # as the names of files of messages are
+        likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
+        return cls(data_type, likely, with_catalogue, validates)
+
+    def parse(self, texts: Iterable[Lines]) -> Iterator[Parsed]:
+        """Raises Unreadable if the file is not what it should be."""
+        parsed = Parsed()
+        for text in texts:
+            for envelope in self._parse_lines(text):
+                parsed.envelopes.append(envelope)
+                parsed.numbers.append(self.lines)
+                if len(parsed.numbers) == _BATCH_LINES:
+                    yield parsed
+                    parsed = Parsed()
+        if parsed.numbers:
+            yield parsed
+
+    def _parse_lines(self, text: Lines) -> Iterator[Envelope]:
+        if isinstance(text, LostLine):
+            self.lines += 1
+            yield self._refuse(BadMessage(text.reason), None)
+        elif text.isspace():
+            self.lines += count_lines(text)
+        else:
+            for line in _split(text):
+                self.lines += 1
+                line = line.removeprefix(codecs.BOM_UTF8)
+                if line and not line.isspace() and (envelope := self._parse_line(line)):
+                    yield envelope
+
+    def require_records(self) -> None:
+        """Call this after the last line."""
+        if not self.has_good_line:
+            raise self._wrong_format()
+
+    def _parse_line(self, line: bytes) -> Envelope | None:
+        """None for a marker: we make our own."""
+        try:
+            shown = self.format or self._recognize(line)
+            if (shown or self.likely_format) is Format.DUMP:
+                envelope = translator(self.data_type, with_catalogue=self.with_catalogue)(line)
+            elif (head := decode(HEAD, line)).is_record:
+                envelope = Envelope(line.strip(), head.valid_mbid())
+            else:
+                return None
+            if self.validates or not self.has_good_line:
+                decode(record_decoder(self.data_type), envelope.body)
+        except BadMessage as bad:
+            return self._refuse(bad.with_traceback(None), _mbid_of_bad(line))
+        except MemoryError:
+            return self._refuse(BadMessage("too long for the memory that is left"), None)
+        self.format, self.has_good_line = shown, True
+        return envelope
+
+    def _refuse(self, refusal: BadMessage, mbid: str | None) -> Envelope:
+        if not self.has_good_line:
+            self.first_bad_lines.append(BadLine(self.lines, refusal.reason))
+            if len(self.first_bad_lines) >= _MOST_BAD_FIRST_LINES:
+                raise self._wrong_format()
+        return Envelope(b"", mbid, refusal)
+
+    def _recognize(self, line: bytes) -> Format | None:
+        """None if this line does not show the file's format."""
+        entry = decode(_KEYS, line)
+        is_message = bytes(entry.get("type", b"")) in _MESSAGE_KINDS or b'"target_mbid"' in line
+        if is_message or not _MESSAGE_KEYS.isdisjoint(entry):
+            shown, signs = Format.MESSAGES, _MESSAGE_FIELDS
+        elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
+            shown, signs = Format.DUMP, _TELLTALES
+        elif self._fits_only_a_message(entry):
+            return Format.MESSAGES
+        else:
+            return None
+        matches = {entity: len(keys.intersection(entry)) for entity, keys in signs.items()}
+        likeliest = max(matches, key=matches.__getitem__)
+        if matches[likeliest] > matches.get(self.data_type.entity, 0):
+            raise Unreadable(f"of the wrong entity: it holds {likeliest}s, not {self.data_type.name}")
+        return shown
+
+    def _fits_only_a_message(self, entry: dict[str, Raw]) -> bool:
+        """A dump's areas are objects, and its releases and release groups have a title for a name."""
+        has_area_as_text = any(bytes(entry.get(key, b"")).startswith(b'"') for key in _AREA_KEYS)
+        has_name_for_title = "name" in entry and self.data_type.title_key != "name"
+        return self.data_type.has_queue and (has_area_as_text or has_name_for_title)
+
+    def _wrong_format(self) -> Unreadable:
+        if not self.first_bad_lines:
+            return Unreadable("empty: it holds no records")
+        first = self.first_bad_lines[0]
+        return Unreadable(
+            f"in the wrong format: it should hold one JSON {self.data_type.entity} a line,"
+            f" as MusicBrainz's JSON dumps do (line {first.number}: {first.reason})"
+        )
+
+
+def _mbid_of_bad(line: bytes) -> str | None:
+    """A line that is garbled, and not just cut short, may be the remains of several entities."""
     try:
-        with ThreadPoolExecutor(_UNPACKED_AHEAD) as threads:
-            while True:
-                while len(ahead) < _UNPACKED_AHEAD and (piece := next(pieces, None)):
-                    ahead.append((piece.position, threads.submit(piece.unpack)))
-                if not ahead:
-                    break
-                position, unpacking = ahead.popleft()
-                text, after_text = unpacking.result()
-                content.position = position
-                yield from joiner.add(text)
-                yield b""  # so that even a line without end shows progress
-        content.finish(after_text)  # first, or the last line of a file that was cut short would be read
-        yield from joiner.end()
-    finally:
-        joiner.close()
+        _ANY_JSON.decode(line)
+    except msgspec.DecodeError as error:
+        if "truncated" not in str(error):
+            return None
+    except RecursionError:
+        pass
+    return probable_mbid(line)

@@ -1,4 +1,4 @@
-"""What `publish` and `load` are both told about an import."""
+"""What `publish`, `load` and `sync` are told about an import."""
 
 import uuid
 from dataclasses import dataclass
@@ -17,3 +17,10 @@ class ImportOptions:
     def new_origin(self, version: DumpVersion | None) -> Origin:
         is_update = self.limit is not None and self.scope is Scope.UNSTATED
         return Origin(uuid.uuid4().hex, version, Scope.UPDATE if is_update else self.scope, self.allow_older)
+
+
+@dataclass(frozen=True)
+class LoadOptions(ImportOptions):
+    with_catalogue: bool = True
+    prune: bool = False
+    rewrite: bool = False

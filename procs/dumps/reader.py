@@ -1,197 +1,319 @@
-"""From whole lines to envelopes, whether the file holds a dump or messages."""
+"""The one reader of dumps. It cuts an import's files into tasks, and puts their results back in order.
 
-import codecs
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from enum import Enum, auto
+A task can be done in any process. `publish` does each at once and sends its envelopes. `load` hands each to a
+worker, which takes it all the way to rows.
+"""
 
-import msgspec
-from msgspec import Raw
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
-from db.model.data_types import QUEUE_TYPES, DataType
-from db.model.envelopes import BadMessage, Envelope
-from db.model.messages import HEAD, decode, probable_mbid, record_decoder
-from procs.dumps.errors import Unreadable
-from procs.dumps.lines import LostLine, Text, count_lines, split
-from procs.dumps.sources import Source
-from procs.dumps.translate import translator
+from db.model.envelopes import Counts, Origin
+from procs.dumps.dump_file import DataBlock, DumpFile, opened, require_known_schema
+from procs.dumps.events import BadLines, Event, Finished
+from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines
+from procs.dumps.options import ImportOptions
+from procs.dumps.sources import ImportFiles, Source
+from procs.runtime.board import Phase, Progress
 
-_MOST_BAD_FIRST_LINES = 100
-_RUN_LINES = 2000
-_KEYS = msgspec.json.Decoder(dict[str, Raw])
-_MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
-_MESSAGE_FIELDS = {each.entity: {field.name for field in each.fields} for each in QUEUE_TYPES.values()}
-_MESSAGE_KEYS = {"sha256", "mbid", "external_links", "life_span", "begin_date", "end_date"} | {
-    name for names in _MESSAGE_FIELDS.values() for name in names if "_" in name
-} - {"begin_area", "end_area"}  # as dumps before 2024 spell them too
-_AREA_KEYS = ("area", "begin_area", "end_area")
-# Keys that only one kind of entity has in a dump.
-_TELLTALES = {
-    "artist": {"gender", "gender-id", "begin-area", "begin_area"},
-    "label": {"label-code"},
-    "release-group": {"primary-type", "secondary-types"},
-    "release": {"media", "barcode", "status", "release-group", "label-info"},
-    "recording": {"video", "isrcs", "length"},
-    "work": {"iswcs", "languages"},
-    "place": {"coordinates", "address"},
-    "event": {"cancelled", "setlist"},
-    "area": {"iso-3166-1-codes", "iso-3166-2-codes"},
-    "instrument": {"description"},
-}
+_UNPACKED_AHEAD = 2
+_SLICE_BYTES = 2**22  # a whole block would take more memory, and smaller slices more time
+# Split lines are gathered up to this size, because a task costs two transactions however small it is.
+_SPLIT_LINES_BYTES = 2**20
 
 
-class Format(Enum):
-    DUMP = auto()
-    MESSAGES = auto()
+class SplitLine(NamedTuple):
+    """A line that lies across two blocks, so that neither's task could read it."""
+
+    lines_before: int
+    text: Lines
 
 
 @dataclass(frozen=True)
-class BadLine:
-    number: int
-    reason: str
-    mbid: str | None = None
+class Task:
+    """It has one of `block`, `lines` and `split_lines`."""
+
+    parser: Parser
+    limit: int | None  # good records
+    block: DataBlock | None = None
+    lines: list[Lines] = field(default_factory=list)
+    split_lines: list[SplitLine] = field(default_factory=list)
 
 
 @dataclass
-class Run:
-    """What came of some consecutive lines. A bad line gives a refused envelope."""
+class Result:
+    """What came of a task. Its lines are numbered from 1, but split lines keep their numbers in the file."""
 
-    envelopes: list[Envelope] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)  # each envelope's line
+    parser: Parser
+    batches: list[Parsed] = field(default_factory=list)  # a worker does not send them back
+    records: int = 0  # bad lines included
+    bad_lines: list[BadLine] = field(default_factory=list)
+    lines_before: int = 0
+    # Of a block: its two unfinished lines, and what follows its lines.
+    head: bytes = b""
+    tail: bytes = b""
+    after_lines: bytes = b""
+    # Of writing it.
+    counts: Counts = field(default_factory=Counts)
+    phase_seconds: dict[Phase, float] = field(default_factory=dict)
+    with_skipped_items: list[str] = field(default_factory=list)
+    unreadable: int = 0
 
-    def cut_to(self, most: int) -> bool:
-        """Keep the lines up to that many good ones. Returns whether there were as many."""
-        good = [at for at, envelope in enumerate(self.envelopes) if not envelope.refusal]
-        if len(good) < most:
-            return False
-        end = good[most - 1] + 1
-        del self.envelopes[end:], self.numbers[end:]
-        return True
+    @property
+    def good_records(self) -> int:
+        return self.records - len(self.bad_lines)
 
-    def by_kind(self) -> list[list[Envelope]]:
-        """Stretches of envelopes that all have a catalogue, or all have none. Bad lines go with either."""
-        stretches: list[list[Envelope]] = [[]]
-        kind = None
-        for envelope in self.envelopes:
-            if not envelope.refusal:
-                if kind is (envelope.catalogue is None):
-                    stretches.append([])
-                kind = envelope.catalogue is not None
-            stretches[-1].append(envelope)
-        return stretches
 
-    def bad_lines(self) -> list[BadLine]:
-        pairs = zip(self.numbers, self.envelopes, strict=True)
-        return [BadLine(number, each.refusal.reason, each.mbid) for number, each in pairs if each.refusal]
+def do_task(task: Task, use: Callable[[Parsed, Result], None]) -> Result:
+    """`use` gets each batch, and may refuse more of its envelopes."""
+    result = Result(task.parser)
+    batches = list(task.parser.parse(_lines_of(task, result)))  # all, as a block's checksum is at its end
+    for batch in batches:
+        is_last = task.limit is not None and batch.cut_to(task.limit - result.good_records)
+        use(batch, result)
+        result.records += len(batch.envelopes)
+        result.bad_lines += batch.bad_lines()
+        if is_last:
+            break
+    return result
+
+
+def do_task_here(task: Task) -> Future[Result]:
+    done: Future[Result] = Future()
+    done.set_result(do_task(task, lambda batch, result: result.batches.append(batch)))
+    return done
+
+
+def _lines_of(task: Task, result: Result) -> Iterator[Lines]:
+    if task.block:
+        yield from _whole_lines_of(task.block, result)
+    yield from task.lines
+    for line in task.split_lines:
+        task.parser.lines = line.lines_before
+        yield line.text
+
+
+def _whole_lines_of(data: DataBlock, result: Result) -> Iterator[Lines]:
+    """Sets the result's `head`, `tail` and `after_lines`."""
+    offset, is_past_head = 0, data.is_first
+    unfinished: list[bytes] = []
+    for content in data.block.slices(_SLICE_BYTES):
+        start, end = max(data.start - offset, 0), max(data.end - offset, 0)
+        offset += len(content)
+        result.after_lines += content[end:]
+        first_end = content.find(b"\n", start, end) + 1
+        if not first_end:
+            unfinished.append(content[start:end])
+            continue
+        line = b"".join([*unfinished, content[start:first_end]])
+        if is_past_head:
+            yield line
+        else:
+            result.head, is_past_head = line, True
+        last_end = content.rfind(b"\n", start, end) + 1
+        yield content[first_end:last_end]
+        unfinished = [content[last_end:end]]
+    result.tail = b"".join(unfinished)
 
 
 @dataclass
 class Reader:
-    """Reads one source's texts in their order. A copy can go on in another process."""
+    """Reads one import, once."""
 
-    data_type: DataType
-    likely_format: Format  # for the lines that come before any that shows it
+    files: ImportFiles
+    options: ImportOptions
+    emit: Callable[[Event], None]
     with_catalogue: bool = False
-    validates: bool = False  # also find what only ingest would otherwise refuse
-    format: Format | None = None
-    lines: int = 0  # so far
-    has_good_line: bool = False
-    first_bad_lines: list[BadLine] = field(default_factory=list)  # those before any good one
+    validates: bool = True  # also find what only ingest would otherwise refuse
+    schema_number_first: bool = True
+    submit: Callable[[Task], Future[Result]] = do_task_here
+    workers: int = 0  # how many tasks can be done at once; with none, each ends before the next begins
+    on_start: Callable[[Source, Origin], None] = lambda _source, _origin: None
 
-    @classmethod
-    def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> "Reader":
-        data_type = source.data_type
-        file_name = source.location.name.lower().replace("_", "-")
-        is_plural = data_type.name in file_name  # as the names of files of messages are
-        likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
-        return cls(data_type, likely, with_catalogue, validates)
+    def __post_init__(self) -> None:
+        self.origin: Origin | None = None  # made when the first file is open, since a pipe's version is in it
+        self.expected = self.options.limit  # an estimate of the import's size
+        self.finished = Finished(self.files.data_type, records=0)
+        self.was_out_of_order = False  # a line may have been used before an earlier one
+        self._limit = self.options.limit
+        self._bytes_before = 0
 
-    def read_all(self, texts: Iterable[Text]) -> Iterator[Run]:
-        """Raises Unreadable if the file is not what it should be."""
-        run = Run()
-        for text in texts:
-            for envelope in self._read_text(text):
-                run.envelopes.append(envelope)
-                run.numbers.append(self.lines)
-                if len(run.numbers) == _RUN_LINES:
-                    yield run
-                    run = Run()
-        if run.numbers:
-            yield run
+    def results(self) -> Iterator[tuple[Source, Result]]:
+        for source in self.files.sources:
+            if self._limit != 0:
+                with opened(source, schema_number_first=self.schema_number_first) as dump_file:
+                    yield from ((source, result) for result in self._read(dump_file))
+            self._bytes_before += source.size or 0
 
-    def _read_text(self, text: Text) -> Iterator[Envelope]:
-        if isinstance(text, LostLine):
-            self.lines += 1
-            yield self._refuse(BadMessage(text.reason), None)
-        elif text.isspace():
-            self.lines += count_lines(text)
+    def _read(self, dump_file: DumpFile) -> Iterator[Result]:
+        source, finished = dump_file.source, self.finished
+        require_known_schema(source, dump_file.facts.schema_number)
+        if not self.origin:
+            self.origin = self.options.new_origin(dump_file.facts.version)
+            finished.key = self.origin.key
+            self.on_start(source, self.origin)
+        parser = Parser.for_source(source, with_catalogue=self.with_catalogue, validates=self.validates)
+        workers = self.workers if self._limit is None else 0
+        tasks = _Tasks(dump_file, parser, self.submit, workers, self._limit)
+        progress = partial(Progress, source.data_type.name, str(source), source.size)
+        records = 0
+        self.emit(progress())
+        with closing(tasks):
+            for result in tasks.results():
+                records += result.records
+                finished.records += result.records
+                self._estimate(tasks.position)
+                if result.bad_lines:
+                    renumbered = [
+                        replace(each, number=result.lines_before + each.number) for each in result.bad_lines
+                    ]
+                    self.emit(BadLines(str(source), renumbered))
+                self.emit(progress(tasks.position, records))
+                yield result
+        require_known_schema(source, dump_file.facts.schema_number)
+        self.emit(progress(dump_file.file.position, records, is_done=True))
+        self._limit = tasks.limit
+        self.was_out_of_order |= tasks.was_out_of_order
+        finished.checksums_compared += source.sha256 is not None and tasks.limit != 0
+
+    def _estimate(self, position: int) -> None:
+        size, done = self.files.size, self._bytes_before + position
+        by_size = self.finished.records * size // done if size and done else None
+        self.expected = min(filter(None, [by_size, self.options.limit]), default=None)
+
+
+class _Running(NamedTuple):
+    future: Future[Result]
+    position: int  # in the file
+    follows_on: bool  # its lines come after those of the task before it
+
+
+class _Tasks:
+    """Those of one file."""
+
+    def __init__(
+        self,
+        dump_file: DumpFile,
+        parser: Parser,
+        submit: Callable[[Task], Future[Result]],
+        workers: int,
+        limit: int | None,
+    ) -> None:
+        self._dump_file = dump_file
+        self._parser = parser
+        self._submit = submit
+        self._workers = workers
+        self._running: deque[_Running] = deque()
+        self._joiner = Joiner()
+        self._split_lines: list[SplitLine] = []
+        self._lines = 0
+        self._after_lines = b""
+        self.position = 0
+        self.was_out_of_order = False
+        self.limit = limit  # good records still wanted
+
+    def results(self) -> Iterator[Result]:
+        if self._dump_file.is_archive and self._workers:
+            yield from self._hand_out_blocks()
         else:
-            for line in split(text):
-                self.lines += 1
-                line = line.removeprefix(codecs.BOM_UTF8)
-                if line and not line.isspace() and (envelope := self._read_line(line)):
-                    yield envelope
+            yield from self._hand_out_lines()
+        if self.limit != 0:
+            self._parser.require_records()
 
-    def require_records(self) -> None:
-        """Call this after the last text."""
-        if not self.has_good_line:
-            raise self._wrong_format()
+    def close(self) -> None:
+        self._joiner.close()
+        for running in self._running:
+            running.future.cancel()
+        wait([running.future for running in self._running])  # nothing may be written behind our back
 
-    def _read_line(self, line: bytes) -> Envelope | None:
-        """None for a marker: we make our own."""
-        try:
-            shown = self.format or self._recognize(line)
-            if (shown or self.likely_format) is Format.DUMP:
-                envelope = translator(self.data_type, with_catalogue=self.with_catalogue)(line)
-            elif (head := decode(HEAD, line)).is_record:
-                envelope = Envelope(line.strip(), head.valid_mbid())
-            else:
-                return None
-            if self.validates or not self.has_good_line:
-                decode(record_decoder(self.data_type), envelope.body)
-        except BadMessage as bad:
-            return self._refuse(bad.with_traceback(None), probable_mbid(line))
-        except MemoryError:
-            return self._refuse(BadMessage("too long for the memory that is left"), None)
-        self.format, self.has_good_line = shown, True
-        return envelope
+    def _hand_out_blocks(self) -> Iterator[Result]:
+        """Still packed, so that all cores unpack."""
+        for block in self._dump_file.data_blocks():
+            task = Task(self._copy_of_parser(), self.limit, block=block)
+            if not block.is_first:  # an archive's first block alone shows whether it is what it should be
+                task.parser.format, task.parser.has_good_line = Format.DUMP, True
+            self._start(task, block.position)
+            # Results are taken in order, so spare tasks keep a slow one from holding up the other workers.
+            yield from self._collect(leave=self._workers * 3 // 2)
+        yield from self._collect(leave=0)
+        self._dump_file.finish(self._after_lines)  # first, or the last line of a damaged file would be read
+        self._split_lines += [SplitLine(self._lines, text) for text in self._joiner.end()]
+        self._start_split_lines()
+        yield from self._collect(leave=0)
 
-    def _refuse(self, refusal: BadMessage, mbid: str | None) -> Envelope:
-        if not self.has_good_line:
-            self.first_bad_lines.append(BadLine(self.lines, refusal.reason))
-            if len(self.first_bad_lines) >= _MOST_BAD_FIRST_LINES:
-                raise self._wrong_format()
-        return Envelope(b"", mbid, refusal)
+    def _hand_out_lines(self) -> Iterator[Result]:
+        for position, lines in self._whole_lines():
+            if lines:
+                self._start(Task(self._copy_of_parser(), self.limit, lines=lines), position)
+                # The first good line shows the format, and a file of messages may hold versions of a record.
+                may_overlap = self._parser.format is Format.DUMP
+                yield from self._collect(leave=self._workers if may_overlap else 0)
+            elif not self._running:
+                self.position = position
+                yield Result(self._parser)  # so that even a line without end shows progress
+            if self.limit == 0:
+                return
+        yield from self._collect(leave=0)
 
-    def _recognize(self, line: bytes) -> Format | None:
-        """None if this line does not show the file's format."""
-        entry = decode(_KEYS, line)
-        is_message = bytes(entry.get("type", b"")) in _MESSAGE_KINDS or b'"target_mbid"' in line
-        if is_message or not _MESSAGE_KEYS.isdisjoint(entry):
-            shown, signs = Format.MESSAGES, _MESSAGE_FIELDS
-        elif "title" in entry or any("-" in key for key in entry) or b'"target-type"' in line:
-            shown, signs = Format.DUMP, _TELLTALES
-        elif self._fits_only_a_message(entry):
-            return Format.MESSAGES
-        else:
-            return None
-        matches = {entity: len(keys.intersection(entry)) for entity, keys in signs.items()}
-        likeliest = max(matches, key=matches.__getitem__)
-        if matches[likeliest] > matches.get(self.data_type.entity, 0):
-            raise Unreadable(f"of the wrong entity: it holds {likeliest}s, not {self.data_type.name}")
-        return shown
+    def _whole_lines(self) -> Iterator[tuple[int, list[Lines]]]:
+        """Each with how far into the file they reach. Blocks are unpacked a little ahead, on other cores."""
+        ahead: deque[tuple[int, Future[tuple[bytes, bytes]]]] = deque()
+        unread, after_lines = self._dump_file.data_blocks(), b""
+        with ThreadPoolExecutor(_UNPACKED_AHEAD) as threads:
+            while True:
+                while len(ahead) < _UNPACKED_AHEAD and (block := next(unread, None)):
+                    ahead.append((block.position, threads.submit(block.unpack)))
+                if not ahead:
+                    break
+                position, unpacking = ahead.popleft()
+                text, after_lines = unpacking.result()
+                yield position, list(self._joiner.add(text))
+        self._dump_file.finish(
+            after_lines
+        )  # first, or the last line of a file that was cut short would be read
+        yield self._dump_file.file.position, list(self._joiner.end())
 
-    def _fits_only_a_message(self, entry: dict[str, Raw]) -> bool:
-        """A dump's areas are objects, and its releases and release groups have a title for a name."""
-        has_area_as_text = any(bytes(entry.get(key, b"")).startswith(b'"') for key in _AREA_KEYS)
-        has_name_for_title = "name" in entry and self.data_type.title_key != "name"
-        return self.data_type.has_queue and (has_area_as_text or has_name_for_title)
+    def _copy_of_parser(self) -> Parser:
+        return replace(self._parser, lines=0, first_bad_lines=list(self._parser.first_bad_lines))
 
-    def _wrong_format(self) -> Unreadable:
-        if not self.first_bad_lines:
-            return Unreadable("empty: it holds no records")
-        first = self.first_bad_lines[0]
-        return Unreadable(
-            f"in the wrong format: it should hold one JSON {self.data_type.entity} a line,"
-            f" as MusicBrainz's JSON dumps do (line {first.number}: {first.reason})"
-        )
+    def _start(self, task: Task, position: int) -> None:
+        self.was_out_of_order |= bool(self._running)
+        self._running.append(_Running(self._submit(task), position, follows_on=not task.split_lines))
+
+    def _start_split_lines(self) -> None:
+        split_lines, self._split_lines = self._split_lines, []
+        if split_lines:
+            self._start(Task(self._copy_of_parser(), self.limit, split_lines=split_lines), self.position)
+
+    def _collect(self, leave: int) -> Iterator[Result]:
+        while len(self._running) > leave:
+            running = self._running.popleft()
+            result = running.future.result()
+            self.position = max(self.position, running.position)
+            if result.records and not self._parser.has_good_line:
+                self._parser = result.parser
+            self._parser.format = self._parser.format or result.parser.format
+            if running.follows_on:
+                self._join(result.head)
+                result.lines_before = self._lines
+                self._lines += result.parser.lines
+                self._join(result.tail)
+                self._after_lines = result.after_lines
+            if self.limit is not None:
+                self.limit -= result.good_records
+            yield result
+
+    def _join(self, unfinished: bytes) -> None:
+        if not unfinished:
+            return
+        for text in self._joiner.add(unfinished):
+            self._split_lines.append(SplitLine(self._lines, text))
+            self._lines += count_lines(text)
+            self.was_out_of_order = True
+        gathered = sum(len(line.text) for line in self._split_lines if isinstance(line.text, bytes))
+        if gathered >= _SPLIT_LINES_BYTES:
+            self._start_split_lines()

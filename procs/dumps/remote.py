@@ -1,61 +1,57 @@
-"""From a web address to the sources that it holds."""
+"""The archives in a dump's folder on a web server."""
 
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from db.model.data_types import DataType
-from db.model.versions import DumpVersion
+from db.model.data_types import AREAS, EVENTS, INSTRUMENTS, PLACES, SERIES, DataType
 from procs.dumps.download import Url
 from procs.dumps.errors import AccessRefused, NotFound
-from procs.dumps.finding import Wanted
 from procs.dumps.sources import Source, parse_checksums, version_named_by
-from procs.runtime.errors import UsageError
-from procs.runtime.setting_kinds import web_address
 
-REQUESTS_AT_ONCE = 6
-
-
-def find_remote(address: str, wanted: Wanted, timeout: float, *, is_alone: bool) -> list[Source]:
-    """For the address of a file, or of a dump's folder."""
-    try:
-        web_address(address.partition("?")[0])
-    except ValueError:
-        raise UsageError("A PATH that starts with http is not a valid address.") from None
-    url = Url(address, timeout)
-    if DumpVersion.from_name(url.name) or address.partition("?")[0].endswith("/"):
-        checksums = read_checksums(url)
-        return archives_in(url, [each for each in wanted if archive_name(each) in checksums], checksums)
-    if not (data_type := wanted.type_for(url.name, url, is_alone=is_alone)):
-        return []
-    checksums = {}
-    with suppress(NotFound, AccessRefused):  # hourly dumps have none
-        checksums = read_checksums(url.parent)
-    return [describe(url, data_type, checksums.get(url.name.lower()))]
+_SMALLEST_FIRST = (INSTRUMENTS, SERIES, PLACES, AREAS, EVENTS)
 
 
 def archive_name(data_type: DataType) -> str:
     return f"{data_type.entity}.tar.xz"
 
 
-def read_checksums(folder: Url) -> dict[str, str]:
-    sums = folder / "SHA256SUMS"
-    return parse_checksums(sums.read_small(), sums)
+class RemoteFolder:
+    def __init__(self, url: Url, *, needs_checksums: bool = True) -> None:
+        self._url = url
+        self._checksums: dict[str, str] = {}
+        with suppress(*() if needs_checksums else (NotFound, AccessRefused)):  # hourly dumps have none
+            self._checksums = parse_checksums((url / "SHA256SUMS").read_small(), url / "SHA256SUMS")
+
+    def lists(self, data_type: DataType) -> bool:
+        return archive_name(data_type) in self._checksums
+
+    def archive(self, data_type: DataType) -> Source:
+        """Raises NotFound unless it is listed and there."""
+        if not self.lists(data_type):
+            raise NotFound(f"{self._url / 'SHA256SUMS'} does not list {archive_name(data_type)}.")
+        return self.file(self._url / archive_name(data_type), data_type)
+
+    def file(self, url: Url, data_type: DataType) -> Source:
+        tiny = next(filter(self.lists, _SMALLEST_FIRST), None)
+        sibling = None
+        if tiny:
+            name = archive_name(tiny)
+            sibling = Source(self._url / name, tiny, sha256=self._checksums[name])
+        return describe(url, data_type, self._checksums.get(url.name.lower()), sibling)
 
 
-def archives_in(folder: Url, data_types: Collection[DataType], checksums: dict[str, str]) -> list[Source]:
-    """Raises NotFound unless all of them are listed and there."""
-
-    def describe_archive(data_type: DataType) -> Source:
-        name = archive_name(data_type)
-        if name not in checksums:
-            raise NotFound(f"{folder / 'SHA256SUMS'} does not list {name}.")
-        return describe(folder / name, data_type, checksums[name])
-
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        return list(threads.map(describe_archive, data_types))
-
-
-def describe(url: Url, data_type: DataType, sha256: str | None = None) -> Source:
+def describe(
+    url: Url, data_type: DataType, sha256: str | None = None, sibling: Source | None = None
+) -> Source:
     """Without a checksum, nothing says that a second download would be the same."""
-    return Source(url, data_type, url.size(), sha256, version_named_by(url), identity=sha256)
+    head = url.head()
+    version = version_named_by(url)
+    return Source(
+        url,
+        data_type,
+        head.size,
+        sha256,
+        version,
+        identity=sha256,
+        stamp=head.validator,
+        tiny_sibling=sibling,
+    )

@@ -1,4 +1,4 @@
-"""From a file's bytes to chunks of its content. It accepts and refuses what `xz -t` and `gzip -t` do.
+"""From a file's bytes to blocks of its content. It accepts and refuses what `xz -t` and `gzip -t` do.
 
 Python's own readers would not: they take a damaged later stream for trailing garbage, and end in silence.
 """
@@ -7,45 +7,60 @@ import hashlib
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
+from zlib import crc32
 
-from procs.dumps import xz_blocks
-from procs.dumps.xz_blocks import Block
+from procs.dumps.errors import Unreadable
 
-CHUNK_BYTES = 4 * 2**20
+_BLOCK_BYTES = 4 * 2**20
 _PACKED_BYTES = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
+_XZ_MAGIC = b"\xfd7zXZ\0"
+_STREAM_HEADER_BYTES = 12
+_HAS_BOTH_SIZES = 0xC0
+_LARGEST_FIRST_BLOCK = 64 * 2**20  # MusicBrainz's hold 24 MiB. Streams of larger ones are unpacked in turn.
+_LARGEST_BLOCK = 2**30
 
 
 @dataclass(frozen=True)
-class Plain:
-    content: bytes
+class Block:
+    """A stretch of a file's content that can be unpacked by itself, in any process."""
+
+    data: bytes
+    unpacked_size: int | None = None  # only if `data` is packed, as an xz stream
 
     @property
     def size(self) -> int:
-        return len(self.content)
+        return len(self.data) if self.unpacked_size is None else self.unpacked_size
 
     def unpack(self) -> bytes:
-        return self.content
+        return self.data if self.unpacked_size is None else b"".join(self.slices(-1))
 
     def slices(self, size: int) -> Iterator[bytes]:
-        return (self.content[at : at + size] for at in range(0, self.size, size))
+        """Nothing has been checked until the last has been taken."""
+        if self.unpacked_size is None:
+            yield from (self.data[at : at + size] for at in range(0, self.size, size))
+            return
+        unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+        yield unpacker.decompress(self.data, size)
+        while not unpacker.eof:
+            if unpacker.needs_input:
+                raise EOFError
+            yield unpacker.decompress(b"", size)
 
 
-Chunk = Plain | Block
-
-
-class Tap(io.BufferedIOBase):
+class HashingReader(io.BufferedIOBase):
     """Counts and hashes a file's bytes as they are read, and can take some back."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], on_read: Callable[[bytes], None] | None = None) -> None:
         self._file = file
         self._taken_back = b""
         self.position = 0
         self.sha256 = hashlib.sha256()
+        self.on_read = on_read
 
     def read(self, size: int | None = -1) -> bytes:
         assert size is not None and size >= 0
@@ -54,6 +69,8 @@ class Tap(io.BufferedIOBase):
             fresh = self._file.read(size - len(data))
             self.position += len(fresh)
             self.sha256.update(fresh)
+            if self.on_read:
+                self.on_read(fresh)
             data += fresh
         return data
 
@@ -65,56 +82,129 @@ class Tap(io.BufferedIOBase):
         return data
 
 
-def chunks(tap: Tap) -> Iterator[Chunk]:
+def blocks(file: HashingReader) -> Iterator[Block]:
     """Goes by the content, because a pipe has no name and browsers unpack without renaming."""
-    start = tap.peek(len(xz_blocks.MAGIC))
-    if start == xz_blocks.MAGIC:
-        yield from _xz(tap)
+    start = file.peek(len(_XZ_MAGIC))
+    if start == _XZ_MAGIC:
+        yield from _xz(file)
     elif start.startswith(_GZIP_MAGIC):
-        yield from _gzip(tap)
+        yield from _gzip(file)
     else:
-        while content := tap.read(CHUNK_BYTES):
-            yield Plain(content)
+        while content := file.read(_BLOCK_BYTES):
+            yield Block(content)
 
 
-def _xz(tap: Tap) -> Iterator[Chunk]:
-    while start := tap.peek(64):
-        if not start.startswith(xz_blocks.MAGIC[: len(start)]):
+def _xz(file: HashingReader) -> Iterator[Block]:
+    while start := file.peek(64):
+        if not start.startswith(_XZ_MAGIC[: len(start)]):
             raise lzma.LZMAError("a stream is followed by something else")
-        yield from xz_blocks.blocks(tap) if xz_blocks.has_sized_blocks(start) else _xz_stream(tap)
-        if _skip_zeros(tap) % 4:
+        yield from _sized_blocks(file) if _has_sized_blocks(start) else _xz_stream(file)
+        if _skip_zeros(file) % 4:
             raise lzma.LZMAError("a stream is followed by padding of the wrong length")
 
 
-def _xz_stream(tap: Tap) -> Iterator[Chunk]:
+def _xz_stream(file: HashingReader) -> Iterator[Block]:
     unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ)
     while not unpacker.eof:
-        packed = _read_some(tap) if unpacker.needs_input else b""
-        yield Plain(unpacker.decompress(packed, CHUNK_BYTES))
-    tap.take_back(unpacker.unused_data)
+        packed = _read_some(file) if unpacker.needs_input else b""
+        yield Block(unpacker.decompress(packed, _BLOCK_BYTES))
+    file.take_back(unpacker.unused_data)
 
 
-def _gzip(tap: Tap) -> Iterator[Chunk]:
-    while tap.peek(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
+def _gzip(file: HashingReader) -> Iterator[Block]:
+    while file.peek(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
         unpacker = zlib.decompressobj(_GZIP_FORMAT)
         while not unpacker.eof:
-            yield Plain(unpacker.decompress(unpacker.unconsumed_tail or _read_some(tap), CHUNK_BYTES))
-        tap.take_back(unpacker.unused_data)
-    _skip_zeros(tap)
-    if tap.peek(1):
+            yield Block(unpacker.decompress(unpacker.unconsumed_tail or _read_some(file), _BLOCK_BYTES))
+        file.take_back(unpacker.unused_data)
+    _skip_zeros(file)
+    if file.peek(1):
         raise zlib.error("a member is followed by something else")
 
 
-def _read_some(tap: Tap) -> bytes:
-    if not (packed := tap.read(_PACKED_BYTES)):
+def _read_some(file: HashingReader) -> bytes:
+    if not (packed := file.read(_PACKED_BYTES)):
         raise EOFError
     return packed
 
 
-def _skip_zeros(tap: Tap) -> int:
+def _skip_zeros(file: HashingReader) -> int:
     skipped = 0
-    while tap.peek(1) == b"\0":
-        data = tap.read(_PACKED_BYTES)
-        tap.take_back(rest := data.lstrip(b"\0"))
+    while file.peek(1) == b"\0":
+        data = file.read(_PACKED_BYTES)
+        file.take_back(rest := data.lstrip(b"\0"))
         skipped += len(data) - len(rest)
     return skipped
+
+
+def _has_sized_blocks(start: bytes) -> bool:
+    """Whether the stream that starts so says how large its blocks are, as `xz --threads` does."""
+    header = io.BytesIO(start[_STREAM_HEADER_BYTES:])
+    size_and_flags = header.read(2)
+    if len(size_and_flags) < 2 or not size_and_flags[0] or ~size_and_flags[1] & _HAS_BOTH_SIZES:
+        return False
+    _read_number(header)
+    return _read_number(header) <= _LARGEST_FIRST_BLOCK
+
+
+def _sized_blocks(stream: io.BufferedIOBase) -> Iterator[Block]:
+    """Cuts one xz stream into its blocks without unpacking them, so that each can go to another core.
+
+    Only the framing is read here, as the .xz file format defines it. liblzma checks each block's own header,
+    data and checksum when it is unpacked. This works on a pipe, which the index at a file's end would not.
+    """
+    stream_header = _read_exactly(stream, _STREAM_HEADER_BYTES)
+    flags = stream_header[6:8]
+    check_bytes = 4 << ((flags[1] - 1) // 3) if flags[1] else 0
+    records = []
+    while (size_byte := _read_exactly(stream, 1)) != b"\0":
+        header = size_byte + _read_exactly(stream, size_byte[0] * 4 + 3)
+        if crc32(header[:-4]) != int.from_bytes(header[-4:], "little"):
+            raise lzma.LZMAError("a block's header is damaged")
+        sizes = io.BytesIO(header[2:])
+        packed, unpacked = _read_number(sizes), _read_number(sizes)
+        if ~header[1] & _HAS_BOTH_SIZES or max(packed, unpacked) > _LARGEST_BLOCK:
+            raise Unreadable("an xz file whose blocks are of very different kinds: pack it again")
+        data = _read_exactly(stream, packed + -packed % 4 + check_bytes)
+        records.append(_number(len(header) + packed + check_bytes) + _number(unpacked))
+        yield Block(b"".join([stream_header, header, data, _ending(flags, records[-1:])]), unpacked)
+    ending = _ending(flags, records)
+    if size_byte + _read_exactly(stream, len(ending) - 1) != ending:
+        raise lzma.LZMAError("its index does not match its blocks")
+
+
+def _ending(flags: bytes, records: list[bytes]) -> bytes:
+    """The index and the footer that must follow these blocks."""
+    index = b"".join([b"\0", _number(len(records)), *records])
+    index += bytes(-len(index) % 4)
+    footer = (len(index) // 4).to_bytes(4, "little") + flags
+    return b"".join([index, _checksum(index), _checksum(footer), footer, b"YZ"])
+
+
+def _checksum(data: bytes) -> bytes:
+    return crc32(data).to_bytes(4, "little")
+
+
+def _number(value: int) -> bytes:
+    """Seven bits a byte, the lowest first; a high bit says that more follow."""
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+def _read_number(stream: io.BufferedIOBase) -> int:
+    value = 0
+    for shift in range(0, 63, 7):
+        byte = int.from_bytes(stream.read(1))
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value
+
+
+def _read_exactly(stream: io.BufferedIOBase, size: int) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise EOFError
+    return data

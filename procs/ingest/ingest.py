@@ -2,12 +2,12 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
 from msgspec import structs
 
@@ -15,7 +15,7 @@ from db import writer
 from db.admission import Admission, Change, admit, digest_content, fall_back
 from db.connection import Database
 from db.errors import DUPLICATE_KEY, DatabaseUnavailable, TimedOut, WriteFailed
-from db.imports import ledger, markers
+from db.imports import markers
 from db.imports.markers import Ending
 from db.lease import Lease
 from db.model.envelopes import Arrival, BadMessage, Batch, Counts
@@ -24,6 +24,7 @@ from db.writer import WriteOptions
 from procs.ingest import blame
 from procs.ingest.pool import Pool
 from procs.runtime.board import Phase
+from procs.runtime.reporter import Reporter
 
 _SMALLEST_SHARE = 100  # below this, a second transaction costs more than it gains
 # After this many records that fail as the database does, the rest of a batch is not tried.
@@ -31,14 +32,18 @@ _MOST_POSTPONED = 10
 _CAUTIOUS_JOBS = 100  # where one duplicate key was, more are likely
 
 
-class Meter(Protocol):
-    """Is told of a job's progress, from whichever thread made it."""
+@dataclass
+class Meter:
+    """Adds up what jobs have come to. Refused records are not counted here: their source does that."""
+
+    counts: Counts = field(default_factory=Counts)
+    phase_seconds: dict[Phase, float] = field(default_factory=lambda: defaultdict(float))
 
     def add_committed(self, counts: Counts) -> None:
-        """These records have been committed. Refused ones are not among them: the source counts those."""
+        self.counts += counts
 
     def add_time(self, phase: Phase, seconds: float) -> None:
-        """A writer has spent this long."""
+        self.phase_seconds[phase] += seconds
 
 
 @dataclass
@@ -46,7 +51,7 @@ class Job:
     """A batch on its way in. It remembers how far it has come, so an outage repeats only the rest."""
 
     batch: Batch
-    meter: Meter
+    meter: Meter | Reporter  # only a reporter can take writers that work side by side
     admission: Admission | None = None
     unwritten: dict[str, Change] = field(default_factory=dict)  # by MBID
     with_skipped_items: list[str] = field(default_factory=list)  # MBIDs with an unusable relation or link
@@ -202,7 +207,7 @@ class Ingest:
                 refused = [change for change in part if change.record is None]
                 counts += _counts_for_refusing(refused)
                 commit_timer.enter_context(job.timing(Phase.COMMIT))
-                ledger.add_counts(connection, job.admission.import_id, counts)
+                job.admission.book(connection, counts)
         except WriteFailed as failure:
             failure.__context__ = None  # whose frames would keep the rows in memory
             return failure.with_traceback(None)
@@ -222,7 +227,7 @@ class Ingest:
             stored = blame.try_again_alone(database, connection, tables, write, failure)
             # One that could not even be decoded has its refusal already.
             counts = _counts_for_refusing([suspect]) if stored is None or suspect.envelope.refusal else stored
-            ledger.add_counts(connection, job.admission.import_id, counts)
+            job.admission.book(connection, counts)
         if stored is None:
             suspect.envelope.refusal = blame.refusal_for(suspect.envelope, failure)
         _finish(job, [suspect], counts)

@@ -15,7 +15,7 @@ _BANDS = {
         ("Woodpecker", "drums", "1998", None),
         ("Blackbird", "flute", "2009", None),
     ],
-    "Night Shift": [
+    "Night Session": [
         ("Nightingale", "lead vocals", "2001", None),
         ("Blackbird", "flute", "2001", "2009"),
         ("Tawny Owl", "bass", "2003", None),
@@ -23,7 +23,7 @@ _BANDS = {
 }
 _ALBUMS = {
     "The Dawn Chorus": {"Hedgerow": "1999-09", "First Light": "1996-03-21", "Early Worm": "2010"},
-    "Night Shift": {"After Dusk": "2002-10-31", "夜の歌": "2007"},
+    "Night Session": {"After Dusk": "2002-10-31", "夜の歌": "2007"},
 }
 _SONGS = {"Five in the Morning": 184_000, "On the Wire": 221_000, "Crumbs": 97_000, "Last to Sleep": 305_000}
 

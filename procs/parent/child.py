@@ -4,14 +4,15 @@ import asyncio
 import os
 import signal
 import time
+from collections import Counter, deque
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 import psutil
 
 from procs.consumer.consumer import STACKS_SIGNAL, run_consumer
-from procs.parent.watched import Restart, RestartKind, Watched
-from procs.runtime.board import Report
+from procs.parent.observation import ConsumerProcess, Restart, RestartKind
+from procs.runtime.board import Declared, Report, Slot, State
 from procs.runtime.forking import CONTEXT
 from procs.runtime.logs import log
 from procs.runtime.settings import Settings
@@ -27,9 +28,13 @@ def restart_delay(failures: int) -> float:
     return min(0.05 * 1.25 ** min(failures, 50), 30.0)
 
 
-class Child(Watched):
+class Child:
     def __init__(self, settings: Settings, type_name: str) -> None:
-        super().__init__(type_name)
+        self.name = type_name
+        self.slot = Slot()
+        self.process: psutil.Process | None = None
+        self.declared: Declared | None = None  # by the parent's own refresh
+        self.recent_restarts: deque[Restart] = deque(maxlen=10)
         self.start_time = self.stop_time = 0.0
         self.fatal_reason: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -38,6 +43,8 @@ class Child(Watched):
         self._gone = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         self._stuck_reason: str | None = None
+        self._restart_counts: Counter[RestartKind] = Counter()
+        self._deaths = self._handled_at_death = 0
         self._stacks, self._stacks_sink = CONTEXT.Pipe(duplex=False)
         self._watch_stacks()
 
@@ -49,6 +56,19 @@ class Child(Watched):
     def active(self) -> bool:
         """Running, or about to be restarted."""
         return bool(self._keeper and not self._keeper.done())
+
+    def observe(self, report: Report) -> ConsumerProcess:
+        return ConsumerProcess(
+            pid=self.process.pid if self.process else None,
+            heartbeat_age=max(time.monotonic() - self.slot.heartbeat, 0),
+            heartbeat_timeout=self._settings.heartbeat_timeout,
+            wanted=self.wanted,
+            restart_counts=self._restart_counts,
+            recent_restarts=list(self.recent_restarts),
+            fruitless_deaths=self._fruitless_deaths(report),
+            refreshed=self.declared,
+            refresh_interval=self._settings.topology_refresh_interval,
+        )
 
     def start(self) -> None:
         is_first = self._keeper is None
@@ -67,7 +87,9 @@ class Child(Watched):
         if self._keeper:
             await asyncio.shield(self._keeper)
 
-    async def replace(self, reason: str) -> None:
+    async def replace_if_stuck(self) -> None:
+        if not (reason := self.observe(self.slot.read()).why_stuck):
+            return
         self._stuck_reason, gone = reason, self._gone
         self._log.error("🧊 The consumer is stuck", reason=reason)
         self.send(STACKS_SIGNAL)
@@ -112,7 +134,8 @@ class Child(Watched):
                 self._log.info("🛑 The consumer has stopped")
                 return
             self._note_restart(*self._cause(exit_code, report))
-            self.note_death(report)
+            self._deaths = self._fruitless_deaths(report) + 1
+            self._handled_at_death = report.tally.counts.handled
             did_well = report.tally.counts.handled > handled or time.monotonic() - started > _GOOD_RUN_SECONDS
             failures = 0 if did_well else failures + 1
             if await wait_for_event(self._stopping, restart_delay(failures)):
@@ -129,6 +152,13 @@ class Child(Watched):
         process.close()
         return exit_code
 
+    def _fruitless_deaths(self, report: Report) -> int:
+        """How often in a row it has died, with no record handled and no time without work since."""
+        has_no_work = report.state in (State.IDLE, State.STANDBY) and report.queued == 0
+        if report.tally.counts.handled > self._handled_at_death or (has_no_work and self.process):
+            self._deaths = 0
+        return self._deaths
+
     def _cause(self, exit_code: int | None, report: Report) -> tuple[RestartKind, str]:
         if self._stuck_reason:
             return RestartKind.STUCK, self._stuck_reason
@@ -139,7 +169,7 @@ class Child(Watched):
         return RestartKind.EXITED, report.exit_reason or f"exited with status {exit_code}"
 
     def _note_restart(self, kind: RestartKind, reason: str) -> None:
-        self.restart_counts[kind] += 1
+        self._restart_counts[kind] += 1
         self.recent_restarts.appendleft(Restart(time.time(), kind, reason))
         self._log.warning("🔄 Restarting the consumer", reason=reason)
 

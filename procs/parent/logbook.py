@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from procs.parent.monitor import Monitor
-from procs.parent.status import Status, remarks
+from procs.parent.status import Status, describe, remarks
 from procs.runtime.board import Dependency, State
 from procs.runtime.logs import log
 from procs.runtime.settings import Settings
@@ -87,15 +87,16 @@ async def log_trouble(monitor: Monitor) -> None:
 def _find_troubles(monitor: Monitor, lost_connections: dict[str, int]) -> dict[_Trouble, list[str]]:
     """Each with the types that have it. Brings `lost_connections` up to date."""
     found: dict[_Trouble, list[str]] = defaultdict(list)
-    for name, status in monitor.statuses().items():
-        tally = monitor.children[name].slot.read().tally
+    observations = monitor.observations()
+    for seen in observations:
+        name, tally, status = seen.name, seen.report.tally, describe(seen)
         if tally.lost_connections > lost_connections[name] and tally.last_loss != status.reason:
             found[_Trouble(_BROKER_LOST, tally.last_loss)].append(name)
         lost_connections[name] = tally.lost_connections
         if event := _EVENTS.get(status.state):
             found[_Trouble(event, status.reason, status.next_step)].append(name)
     if not found and (reason := monitor.probes.failures.get(Dependency.BROKER)):
-        found[_Trouble("🧭 Could not refresh the topology", reason)] = list(monitor.children)
+        found[_Trouble("🧭 Could not refresh the topology", reason)] = [seen.name for seen in observations]
     return found
 
 

@@ -1,20 +1,21 @@
-"""Gathers what the parent knows about its consumers, and makes the documents that it serves."""
+"""Gathers the types' reports, and makes the documents that are served."""
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
 from procs.parent.observation import Observation, Pace
 from procs.parent.status import Status, describe, overall, remarks
-from procs.parent.watched import Watched
-from procs.runtime.board import Dependency, State
-from procs.runtime.settings import Settings
+from procs.runtime.board import Dependency, Report, State
+
+if TYPE_CHECKING:  # a load has no children, and need not wait for their code
+    from procs.parent.child import Child
 
 _CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
 _SUMMED_FIELDS = (
@@ -31,6 +32,8 @@ _SUMMED_FIELDS = (
 
 @dataclass
 class Probes:
+    """What the parent has found by trying the servers itself."""
+
     failures: dict[Dependency, str] = field(default_factory=dict)  # of the last try, with the reason
     _tried: set[Dependency] = field(default_factory=set)
 
@@ -51,14 +54,13 @@ class _Usage(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, settings: Settings, children: Mapping[str, Watched]) -> None:
-        self.children = children
+    def __init__(self, reports: Mapping[str, Callable[[], Report]], children: Mapping[str, "Child"]) -> None:
+        self._reports = reports
+        self._children = children
         self.probes = Probes()
-        self._settings = settings
         self._started_at = time.monotonic()
         self._paces = {
-            name: Pace(self._started_at, child.slot.read().tally.counts.handled)
-            for name, child in children.items()
+            name: Pace(self._started_at, read().tally.counts.handled) for name, read in reports.items()
         }
         self._usage: dict[str, _Usage] = {}
         self._parent = psutil.Process()
@@ -70,17 +72,17 @@ class Monitor:
     async def sample_forever(self) -> None:
         while True:
             self._measure("parent", self._parent)
-            for name, child in self.children.items():
-                self._measure(name, child.process if child.has_queue else None)
-                seen = self._observe(child)
-                self._paces[name].add(seen.now, seen.report.tally.counts.handled, work_waits=seen.work_waits)
+            for name, child in self._children.items():
+                self._measure(name, child.process)
+            for seen in self.observations():
+                seen.pace.add(seen.now, seen.report.tally.counts.handled, work_waits=seen.work_waits)
             await asyncio.sleep(1)
 
     def statuses(self) -> dict[str, Status]:
         return {seen.name: describe(seen) for seen in self.observations()}
 
     def observations(self) -> list[Observation]:
-        return [self._observe(child) for child in self.children.values()]
+        return [self._observe(name, read()) for name, read in self._reports.items()]
 
     def health(self) -> dict[str, Any]:
         statuses = self.statuses()
@@ -140,26 +142,16 @@ class Monitor:
             with suppress(psutil.Error):
                 self._usage[name] = _Usage(process.memory_info().rss, process.cpu_percent())
 
-    def _observe(self, child: Watched) -> Observation:
-        usage = self._usage.get(child.name, _Usage())
-        report, now = child.slot.read(), time.monotonic()
+    def _observe(self, name: str, report: Report) -> Observation:
+        usage, child = self._usage.get(name, _Usage()), self._children.get(name)
         return Observation(
-            name=child.name,
+            name=name,
             report=report,
-            pace=self._paces[child.name],
-            now=now,
+            pace=self._paces[name],
+            now=time.monotonic(),
             epoch_now=time.time(),
-            heartbeat_age=max(now - child.slot.heartbeat, 0) if child.has_queue else 0,
-            has_queue=child.has_queue,
+            consumer=child.observe(report) if child else None,
             probe_failures=self.probes.failures,
-            fruitless_deaths=child.fruitless_deaths(report),
-            heartbeat_timeout=self._settings.heartbeat_timeout,
-            backlog_lifetime=self._settings.topology_refresh_interval,
-            wanted=child.wanted,
-            pid=child.process.pid if child.process else None,
-            refreshed=child.declared,
-            restarts=child.restart_counts.total(),
-            recent_restarts=list(child.recent_restarts),
             memory_bytes=usage.memory_bytes,
             cpu_percent=usage.cpu_percent,
         )

@@ -1,11 +1,14 @@
-"""All that the parent can see of one type at one moment."""
+"""All that can be seen of one type at one moment."""
 
-from collections import deque
+import os
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import pairwise
 from typing import NamedTuple
 
-from procs.parent.watched import Restart
+from msgspec import Struct
+
 from procs.runtime.board import Declared, Dependency, Report
 
 STALLED_SECONDS = 120
@@ -27,6 +30,8 @@ def _rate_between(earlier: _Sample, later: _Sample) -> float:
 
 
 class Pace:
+    """How fast a type is being stored, from a sample a second. Times are monotonic."""
+
     def __init__(self, now: float, handled: int = 0) -> None:
         self._samples = deque([_Sample(now, handled)], maxlen=HISTORY_SECONDS + 1)
         self._advanced_at = self._caught_up_at = now
@@ -60,31 +65,59 @@ class Pace:
         return behind_for >= SLOW_SECONDS and self.rate(SLOW_SECONDS) < SLOW_RATE
 
 
+class RestartKind(StrEnum):
+    EXITED = "exited"
+    KILLED = "killed"
+    STUCK = "stuck"
+    REQUESTED = "requested"
+
+
+class Restart(Struct):
+    time: float
+    kind: RestartKind
+    reason: str
+
+
+@dataclass
+class ConsumerProcess:
+    """What the parent knows of a consumer, beside its report."""
+
+    pid: int | None
+    heartbeat_age: float
+    heartbeat_timeout: float
+    wanted: bool = True
+    restart_counts: Counter[RestartKind] = field(default_factory=Counter)
+    recent_restarts: list[Restart] = field(default_factory=list)
+    fruitless_deaths: int = 0
+    refreshed: Declared | None = None  # by the parent's own topology refresh
+    refresh_interval: float = 0.0
+
+    @property
+    def why_stuck(self) -> str | None:
+        is_stuck = self.pid and self.heartbeat_age > self.heartbeat_timeout
+        return f"no heartbeat for {self.heartbeat_age:.0f} s" if is_stuck else None
+
+
 @dataclass
 class Observation:
     name: str
     report: Report
     pace: Pace
     now: float  # monotonic
-    heartbeat_age: float
-    heartbeat_timeout: float
-    epoch_now: float = 0.0
-    backlog_lifetime: float = 0.0  # how long a count by the topology refresh stays good
-    has_queue: bool = True
-    wanted: bool = True
-    pid: int | None = None
-    refreshed: Declared | None = None
+    epoch_now: float
+    consumer: ConsumerProcess | None = None  # a load has none, and no queue either
     probe_failures: dict[Dependency, str] = field(default_factory=dict)  # of the parent's own tries
-    restarts: int = 0
-    fruitless_deaths: int = 0
-    recent_restarts: list[Restart] = field(default_factory=list)
     memory_bytes: int | None = None
     cpu_percent: float | None = None
 
     @property
+    def pid(self) -> int | None:
+        return self.consumer.pid if self.consumer else os.getpid()
+
+    @property
     def declared(self) -> Declared | None:
-        known = [each for each in (self.report.declared, self.refreshed) if each]
-        return max(known, key=lambda each: each.at, default=None)
+        known = [self.report.declared, self.consumer.refreshed] if self.consumer else []
+        return max(filter(None, known), key=lambda each: each.at, default=None)
 
     @property
     def database_busy_for(self) -> float:
@@ -97,7 +130,7 @@ class Observation:
     @property
     def backlog(self) -> int | None:
         """Messages in the queue or in hand; None if nobody has looked lately."""
-        if not self.has_queue:
+        if not self.consumer:
             return 0
         report, declared = self.report, self.declared
         in_flight = report.in_flight if self.pid else 0
@@ -106,7 +139,7 @@ class Observation:
         if Dependency.BROKER in report.waiting_for and self.pid:
             return None
         if declared and declared.queued is not None and declared.at > report.queued_at:
-            is_fresh = self.now - declared.at < self.backlog_lifetime + _FRESH_SECONDS
+            is_fresh = self.now - declared.at < self.consumer.refresh_interval + _FRESH_SECONDS
             return declared.queued + in_flight if is_fresh else None
         return None
 
@@ -117,7 +150,7 @@ class Observation:
     @property
     def dead_letters(self) -> int | None:
         """Those that wait in the dead-letter queue now."""
-        if not self.has_queue:
+        if not self.consumer:
             return 0
         declared = self.declared
         was_counted_later = not declared or self.report.queued_at > declared.at

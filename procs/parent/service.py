@@ -20,7 +20,6 @@ from procs.consumer.consumer import WAKE_SIGNAL
 from procs.parent.child import Child
 from procs.parent.logbook import log_progress, log_trouble
 from procs.parent.monitor import Monitor
-from procs.parent.status import stuck_reason
 from procs.parent.supervisor_api import SupervisorApi
 from procs.parent.web.app import web_app
 from procs.parent.web.server import HttpServer
@@ -54,7 +53,7 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
     for child in children.values():
         child.fatal_reason.add_done_callback(lambda _: ending.set())
         child.start()
-    monitor = Monitor(settings, children)
+    monitor = Monitor({name: child.slot.read for name, child in children.items()}, children)
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(HttpServer(web_app(monitor), finished).serve_on(http))
@@ -63,7 +62,7 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
         )
         chores = [
             tasks.create_task(monitor.sample_forever()),
-            tasks.create_task(watch(children.values(), settings)),
+            tasks.create_task(watch_heartbeats(children.values(), settings)),
             tasks.create_task(refresh_topology(children, monitor, settings)),
             tasks.create_task(probe_database(monitor, settings)),
             tasks.create_task(log_trouble(monitor)),
@@ -86,10 +85,10 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
     return reason
 
 
-async def watch(children: Iterable[Child], settings: Settings) -> None:
+async def watch_heartbeats(children: Iterable[Child], settings: Settings) -> None:
     while True:
         await asyncio.sleep(settings.stuck_check_interval)
-        await asyncio.gather(*(_check(child, settings.heartbeat_timeout) for child in children))
+        await asyncio.gather(*(child.replace_if_stuck() for child in children))
 
 
 def reap_orphans() -> None:
@@ -99,11 +98,6 @@ def reap_orphans() -> None:
             if orphan.pid not in helper_processes():
                 with suppress(ChildProcessError):
                     os.waitpid(orphan.pid, os.WNOHANG)
-
-
-async def _check(child: Child, timeout: float) -> None:
-    if child.process and (reason := stuck_reason(time.monotonic() - child.slot.heartbeat, timeout)):
-        await child.replace(reason)
 
 
 async def refresh_topology(children: Mapping[str, Child], monitor: Monitor, settings: Settings) -> None:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from db.model.imports import FULL_STATES, Import, ImportState, last_complete, last_full
-from procs.parent.observation import SLOW_RATE, SLOW_SECONDS, STALLED_SECONDS, Observation
-from procs.parent.watched import Restart
-from procs.runtime.board import Dependency, Refusal, State
+from db.model.imports import FULL_STATES, Import, ImportState, last_complete
+from procs.parent.observation import SLOW_RATE, SLOW_SECONDS, STALLED_SECONDS, Observation, Restart
+from procs.runtime.board import Dependency, Progress, Refusal, State
 
 _CRASH_LOOP_DEATHS = 2
 _LONG_REQUEST_SECONDS = 10
@@ -65,31 +64,29 @@ _LOOK_AT_DATABASE = "Look for locks and load in PostgreSQL's pg_stat_activity."
 _AFTER_OUTAGE = "Nothing is lost, and work goes on by itself once that is mended."
 
 
-def stuck_reason(heartbeat_age: float, timeout: float) -> str | None:
-    return f"no heartbeat for {heartbeat_age:.0f} s" if heartbeat_age > timeout else None
-
-
 def condition_of(seen: Observation) -> Condition:
     return _of_process(seen) or _of_servers(seen) or _of_pace(seen) or _as_reported(seen)
 
 
 def _of_process(seen: Observation) -> Condition | None:
-    last_exit = seen.recent_restarts[0].reason if seen.recent_restarts else None
-    if not seen.wanted:
+    if not (consumer := seen.consumer):
+        return None
+    last_exit = consumer.recent_restarts[0].reason if consumer.recent_restarts else None
+    if not consumer.wanted:
         return Condition(
             State.STOPPED, None, f"Messages wait until you run `supervisorctl start {seen.name}`."
         )
-    if seen.fruitless_deaths >= _CRASH_LOOP_DEATHS:
+    if consumer.fruitless_deaths >= _CRASH_LOOP_DEATHS:
         return Condition(
             State.CRASHING,
-            f"it has died {seen.fruitless_deaths} times without storing anything; last: {last_exit}",
+            f"it has died {consumer.fruitless_deaths} times without storing anything; last: {last_exit}",
             "Read the log, and raise the memory limit if it was killed."
             " A message that causes this is set aside.",
         )
-    if not seen.pid:
+    if not consumer.pid:
         return Condition(State.RESTARTING, last_exit)
-    if reason := stuck_reason(seen.heartbeat_age, seen.heartbeat_timeout):
-        return Condition(State.STUCK, reason, "The watchdog logs its stacks and replaces it.")
+    if consumer.why_stuck:
+        return Condition(State.STUCK, consumer.why_stuck, "The watchdog logs its stacks and replaces it.")
     return None
 
 
@@ -134,7 +131,8 @@ def _as_reported(seen: Observation) -> Condition:
 
 def notes_on(seen: Observation) -> list[Note]:
     name, imports = seen.name, seen.report.tally.imports or []
-    ended, full = last_complete(imports), last_full(imports)
+    ended = last_complete(imports)
+    full = next((each for each in imports if each.state in FULL_STATES), None)
     notes = []
     if count := seen.dead_letters:
         commands = (
@@ -147,7 +145,9 @@ def notes_on(seen: Observation) -> list[Note]:
         announced = f"the {short.expected or 0:,} records that {short.title} announced"
         loss = f"{short.shortfall:,} of {announced} never arrived"
         notes.append(Note(Tone.BAD, f"Shortfall: {loss}. Publish that dump again."))
-    if full and full.vanished:
+    if reason := seen.report.tally.why_behind:
+        notes.append(Note(Tone.WARN, f"Behind: {reason}."))
+    if full and seen.report.tally.vanished:
         notes.append(_vanished_note(seen, full))
     return notes
 
@@ -165,6 +165,8 @@ def _vanished_note(seen: Observation, whole: Import) -> Note:
 
 
 class Outlook(NamedTuple):
+    """How far a type's latest import has come."""
+
     text: str  # for people
     share: float | None = None  # of a full dump
     seconds_left: float | None = None
@@ -173,6 +175,8 @@ class Outlook(NamedTuple):
 def outlook(imports: list[Import] | None, backlog: int | None, rate: float) -> Outlook:
     if imports is None:
         return Outlook("unknown")
+    if imports and imports[0].state is ImportState.FAILED and not backlog:
+        return Outlook("failed")
     if imports and not imports[0].completed_at:
         return _of_running(imports, backlog, rate)
     if backlog:
@@ -252,6 +256,8 @@ class Status(Struct):
     vanished: int | None
     dump: str | None
     dump_age_seconds: float | None
+    behind: str | None
+    file: Progress | None
     pid: int | None
     restarts: int
     heartbeat_age: float | None
@@ -268,7 +274,7 @@ def describe(seen: Observation) -> Status:
     condition = condition_of(seen)
     problems = declared.problems if declared else []
     imports = tally.imports or []
-    ended, full = last_complete(imports), last_full(imports)
+    ended, consumer = last_complete(imports), seen.consumer
     progress = outlook(tally.imports, backlog, rate)
     made_at = tally.dump and tally.dump.made_at
     return Status(
@@ -290,15 +296,17 @@ def describe(seen: Observation) -> Status:
         progress_text=progress.text,
         complete=tally.complete,
         shortfall=ended.shortfall if ended else None,
-        vanished=full.vanished if full else None,
+        vanished=tally.vanished,
         dump=str(tally.dump) if tally.dump else None,
         dump_age_seconds=round(seen.epoch_now - made_at.timestamp()) if made_at else None,
+        behind=tally.why_behind,
+        file=seen.report.progress,
         pid=seen.pid,
-        restarts=seen.restarts,
-        heartbeat_age=round(seen.heartbeat_age, 3) if seen.pid else None,
+        restarts=consumer.restart_counts.total() if consumer else 0,
+        heartbeat_age=round(consumer.heartbeat_age, 3) if consumer and consumer.pid else None,
         memory_bytes=seen.memory_bytes if seen.pid else None,
         cpu_percent=seen.cpu_percent if seen.pid else None,
-        recent_restarts=seen.recent_restarts,
+        recent_restarts=consumer.recent_restarts if consumer else [],
         refusals=tally.refusals,
         imports=imports,
         imports_are_known=tally.imports is not None,

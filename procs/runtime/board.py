@@ -1,4 +1,8 @@
-"""The shared memory in which each consumer reports to the parent: one slot a type, one writer, no locks."""
+"""The one description of what is happening to a type, and the shared memory in which a consumer hands it on.
+
+A consumer, a load and a sync each fill in a report for each type. The page, `status`, the log, the metrics
+and the progress bars only render it.
+"""
 
 import ctypes
 import struct
@@ -71,6 +75,17 @@ class Refusal(Struct):
     last_mbid: str | None
 
 
+class Progress(Struct, frozen=True):
+    """How far a file has been read."""
+
+    type_name: str
+    file: str
+    size: int | None
+    position: int = 0
+    records: int = 0
+    is_done: bool = False
+
+
 class Tally(Struct):
     """What a consumer hands on to its successor."""
 
@@ -82,8 +97,12 @@ class Tally(Struct):
     write_seconds: float = 0.0
     writes_by_bucket: list[int] = field(default_factory=lambda: [0] * (len(WRITE_SECONDS_BUCKETS) + 1))
     refusals: list[Refusal] = []  # the latest first
+    # From the type's standing.
     imports: list[Import] | None = None  # None until the database has been asked
-    dump: DumpVersion | None = None  # the newest that the type has had
+    dump: DumpVersion | None = None
+    why_behind: str | None = None
+    vanished: int | None = None
+    # Only a consumer has the rest.
     dropped_log_lines: int = 0
     lost_connections: int = 0  # to the broker
     last_loss: str | None = None  # and why
@@ -112,9 +131,12 @@ class Report(Struct):
 
     tally: Tally = field(default_factory=Tally)
     state: State = State.STARTING
-    standby_reason: str | None = None
     waiting_for: dict[Dependency, str] = {}  # each with the reason
     connected_to: set[Dependency] = set()
+    progress: Progress | None = None  # of the file that is being read
+    prune_problem: str | None = None
+    # Only a consumer has the rest.
+    standby_reason: str | None = None
     database_busy_since: float | None = None  # when it asked the database something that is not yet answered
     subscribed: bool = False
     declared: Declared | None = None
@@ -122,13 +144,12 @@ class Report(Struct):
     dead_letters: int | None = None
     queued_at: float = 0.0  # when it last counted those two
     in_flight: int = 0
-    prune_problem: str | None = None
     exit_reason: str | None = None
     is_exit_fatal: bool = False  # a successor would fare no better
 
 
 class Slot:
-    """Reports alternate between two halves, so a writer killed in mid-report leaves the last one whole."""
+    """One writer, and no locks. Reports alternate between two halves, so a kill leaves the last one whole."""
 
     def __init__(self) -> None:
         self._memory = RawArray(ctypes.c_ubyte, 2 * _HALF)
@@ -174,7 +195,7 @@ class Slot:
 def _without_long_parts(report: Report) -> Report:
     return structs.replace(
         report,
-        tally=structs.replace(report.tally, refusals=[], imports=None),
+        tally=structs.replace(report.tally, refusals=[], imports=None, why_behind=None),
         waiting_for={name: reason[:_LONGEST_TEXT] for name, reason in report.waiting_for.items()},
         standby_reason=None,
         declared=None,

@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,13 +23,15 @@ def new_database(settings: Settings) -> Database:
 @contextmanager
 def open_database(settings: Settings, *, any_version: bool = False) -> Iterator[Database]:
     """For a command that ends with a message where the service would wait."""
+    database = new_database(settings)
     try:
-        with closing(new_database(settings)) as database:
-            if not any_version:
-                require_latest(database)
-            yield database
+        if not any_version:
+            require_latest(database)
+        yield database
     except (DatabaseUnavailable, IncompatibleDatabase) as error:
         raise Failure(str(error)) from None
+    finally:
+        database.abandon()  # after Ctrl-C, a load's thread may still be using it
 
 
 def connection_parameters(settings: Settings) -> dict[str, Any]:

@@ -1,25 +1,40 @@
-"""A writer's voice: its report in shared memory. It alone sets the writer's state."""
+"""Fills in one type's report. It alone sets the writer's state."""
 
 import threading
 import time
 
+import msgspec
+
+from db.imports.standing import Standing
 from db.model.envelopes import Counts
-from procs.runtime.board import Dependency, Phase, Slot, State
+from procs.runtime.board import Dependency, Phase, Report, Slot, State
 
 _LONGEST_REASON = 1000
 
 
 class Reporter:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot | None = None) -> None:
+        """A slot is for a report that another process reads."""
         self._slot = slot
         self._lock = threading.Lock()  # writer threads report too
-        self.report = slot.read()
+        self.report = slot.read() if slot else Report()
         self.tally = self.report.tally
 
     def publish(self) -> None:
-        self._slot.beat()
-        with self._lock:
-            self._slot.write(self.report)
+        if self._slot:
+            self._slot.beat()
+            with self._lock:
+                self._slot.write(self.report)
+
+    def snapshot(self) -> Report:
+        """For another thread of this process."""
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(self.report), type=Report)
+
+    def show(self, standing: Standing) -> None:
+        self.tally.imports = standing.recent
+        self.tally.dump = standing.dump
+        self.tally.why_behind = standing.why_behind
+        self.tally.vanished = standing.vanished
 
     def enter(self, state: State, standby_reason: str | None = None) -> None:
         self.report.state, self.report.standby_reason = state, standby_reason
@@ -29,6 +44,13 @@ class Reporter:
         self.report.connected_to.discard(dependency)
         self.report.waiting_for[dependency] = str(reason)[:_LONGEST_REASON]
         self.publish()
+
+    def note_outage(self, dependency: Dependency, reason: str | None) -> None:
+        """With no reason, it is over."""
+        if reason:
+            self.waiting(dependency, reason)
+        else:
+            self.reached(dependency)
 
     def reached(self, dependency: Dependency) -> None:
         self.report.connected_to.add(dependency)

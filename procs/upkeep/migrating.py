@@ -9,11 +9,11 @@ from db.retrying import retrying_contention
 
 
 def migrate_all(database: Database, *, adds_catalogue: bool) -> list[str]:
-    """Returns the names of the migrations applied. A catalogue that is there already is kept up to date."""
+    """Returns the names of the migrations applied."""
+    applied = schema.bring_up_to_date(database, with_catalogue=adds_catalogue)
     with database.reading() as connection:
-        with_catalogue = adds_catalogue or schema.has_catalogue(connection)
-    applied = schema.bring_up_to_date(database, with_catalogue=with_catalogue)
-    if with_catalogue:
+        has_catalogue = schema.has_catalogue(connection)
+    if has_catalogue:
         for data_type in ALL_TYPES.values():
             retrying_contention(partial(indexes.build, database, indexes.missing(database, data_type)))
     return applied

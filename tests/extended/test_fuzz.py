@@ -13,15 +13,12 @@ from hypothesis import strategies as st
 
 from db import schema, verify
 from db.model.data_types import QUEUE_TYPES
-from procs.dumps.content import opened
 from procs.dumps.errors import BadFile
-from procs.dumps.lines import texts_in_order
-from procs.dumps.locations import File
-from procs.dumps.reader import Reader
-from procs.dumps.sources import Source
+from procs.dumps.sources import File, Source
 from procs.runtime.board import Report, Slot, Tally
 from tests.support.dumps import archive, as_entity
 from tests.support.messages import TYPES, encode, extraction_complete, file_complete
+from tests.support.reading import read_source
 from tests.support.storage import Storage
 from tests.support.workload import generate
 
@@ -130,15 +127,10 @@ def test_any_file_gives_messages_and_bad_lines_or_a_refusal(tmp_path):
         packed = data.draw(st.sampled_from([*packers, lambda d: lzma.decompress(packers[-1](d))]))(content)
         (tmp_path / "file").write_bytes(data.draw(spliced(packed)))
         try:
-            source = Source(File(tmp_path / "file"), data_type)
-            reader = Reader.for_source(source, with_catalogue=True, validates=True)
-            with opened(source) as content:
-                runs = list(reader.read_all(texts_in_order(content)))
-                reader.require_records()
+            good, _ = read_source(Source(File(tmp_path / "file"), data_type), with_catalogue=True)
         except BadFile as refusal:
             assert str(refusal).startswith(str(tmp_path))
         else:
-            good = [each for run in runs for each in run.envelopes if not each.refusal]
             assert all(
                 json.loads(each.body.decode(errors="replace"))["id"].lower() == each.mbid for each in good
             )

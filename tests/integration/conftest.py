@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.dump_server import DumpServer
 from tests.support.dump_workload import Edition
 
 
@@ -20,3 +21,10 @@ class Editions:
 @pytest.fixture(scope="session")
 def editions(tmp_path_factory):
     return Editions(tmp_path_factory.mktemp("editions"))
+
+
+@pytest.fixture
+def server(site):
+    server = site.closing(DumpServer(site.folder))
+    site.environment |= server.environment | {"DOWNLOAD_TIMEOUT": "0.5"}
+    return server

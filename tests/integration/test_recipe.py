@@ -23,7 +23,7 @@ def test_a_new_type_is_loaded_verified_and_pruned(site):
         .replace("ALL_TYPES = {", f"{description}\nALL_TYPES = {{")
         .replace("*(WORKS,", "*(GENRES_TYPE, WORKS,")
     )
-    (copy / "db/migrations/catalogue/002_genres.sql").write_text(migration)
+    (copy / "db/migrations/catalogue/900_genres.sql").write_text(migration)
 
     def command(*arguments):
         done = site.command(

@@ -1,6 +1,5 @@
 """`sync` and downloads, against a stand-in for MusicBrainz's servers."""
 
-import json
 import re
 import shutil
 import ssl
@@ -11,37 +10,11 @@ import pytest
 from tests.support.catalogue_model import CatalogueModel
 from tests.support.certificates import make_certificates
 from tests.support.dump_server import TOKEN, DumpServer
-from tests.support.dumps import archive, write_checksums, write_dump
-from tests.support.messages import encode, mbid, record, records
+from tests.support.messages import mbid, record, records
+from tests.support.mirror import FIRST, LABELS, SECOND, release, release_hourly, sync, write_lines
 from tests.support.service import Client
 from tests.support.site import ROOT
 from tests.support.waiting import eventually
-
-FIRST, SECOND = "20270102-001001", "20270106-001001"
-LABELS = ("--type", "labels")
-
-
-@pytest.fixture
-def server(site):
-    server = site.closing(DumpServer(site.folder))
-    site.environment |= server.environment | {"DOWNLOAD_TIMEOUT": "0.5"}
-    return server
-
-
-def release(server, name, labels, sequence=100, **facts):
-    write_dump(server.full / name, {"labels": labels}, sequence=sequence, block_size=5000, **facts)
-    (server.full / "LATEST").write_text(f"{name}\n")
-
-
-def release_hourly(server, packet, labels):
-    write_dump(server.hourly / f"json-dump-{packet}", {"labels": labels}, sequence=packet)
-    server.last_packet = max(server.last_packet, packet)
-
-
-def sync(site, *arguments, status=0, **settings):
-    done = site.command("sync", "--json", *arguments, status=status, **settings)
-    assert TOKEN not in done.stdout + done.stderr
-    return json.loads(done.stdout) | {"stderr": done.stderr}
 
 
 def test_a_mirror_follows_full_and_hourly_dumps_and_downloads_nothing_twice(site, server, editions):
@@ -126,15 +99,6 @@ def test_a_dump_that_is_not_all_there_is_tried_again_and_never_taken_for_whole(s
     assert sync(site)["types"]["labels"]["removed"] == 1
 
 
-def test_a_newer_format_is_reported_and_prunes_nothing(site, server):
-    release(server, FIRST, records(100))
-    sync(site, *LABELS)
-    release(server, SECOND, records(99), sequence=200, schema_number=2)
-    assert "JSON_DUMPS_SCHEMA_NUMBER is 2" in sync(site)["stderr"]
-    site.command("prune", "labels", "--yes")
-    assert site.count("labels") == 100
-
-
 def test_an_hourly_archive_that_appears_late_is_not_missed_and_undoes_nothing(site, server):
     (token_file := site.folder / "token").write_text(f"{TOKEN}\r\n")
     site.environment["METABRAINZ_TOKEN_FILE"] = str(token_file)
@@ -162,22 +126,12 @@ def test_a_line_that_an_hourly_dump_gave_to_a_recording_on_a_track_is_no_removal
         "recording": [alone],
     }
 
-    def write(folder, lines, sequence):
-        folder.mkdir(parents=True)
-        for kind, entities in lines.items():
-            (folder / f"{kind}.tar.xz").write_bytes(
-                archive(kind, b"\n".join(map(encode, entities)), sequence=sequence)
-            )
-        write_checksums(folder)
-
-    write(server.full / FIRST, lines, 100)
-    write(server.hourly / "json-dump-101", {"recording": [on_track | {"title": "Renamed"}]}, 101)
+    write_lines(server.full / FIRST, lines, 100)
+    write_lines(server.hourly / "json-dump-101", {"recording": [on_track | {"title": "Renamed"}]}, 101)
     server.last_packet = 101
-    (server.full / "LATEST").write_text(FIRST)
     sync(site, "--type", "releases,recordings", METABRAINZ_TOKEN=TOKEN)
     assert site.names("recordings") == ["Renamed", "Song"]
-    write(server.full / SECOND, lines, 200)
-    (server.full / "LATEST").write_text(SECOND)
+    write_lines(server.full / SECOND, lines, 200)
     sync(site)
     assert site.names("recordings") == ["Song", "Song"]
     assert site.sql("SELECT change FROM musicbrainz.changes") == [("changed",)]

@@ -1,7 +1,7 @@
 """Ingest without a broker: messages go straight to the consumer's own decoding and writing."""
 
-from db.imports import ledger, pruning, verdicts
-from db.lease import HolderKind, Lease
+from db.imports import pruning, standing, verdicts
+from db.lease import HolderKind, Lease, holder_of
 from db.model.data_types import QUEUE_TYPES
 from db.model.envelopes import Batch, Counts, Origin, Scope
 from db.model.versions import DumpVersion
@@ -10,20 +10,9 @@ from db.writer import WriteOptions
 from procs.broker import headers as amqp_headers
 from procs.consumer.storage import UNQUEUED_ENTITIES
 from procs.consumer.subscription import DeliveryReader, identify
-from procs.ingest.ingest import Ingest, Job
+from procs.ingest.ingest import Ingest, Job, Meter
 from procs.ingest.pool import Pool
 from tests.support.messages import encode, file_complete
-
-
-class Meter:
-    def __init__(self):
-        self.counts = Counts()
-
-    def add_committed(self, counts):
-        self.counts += counts
-
-    def add_time(self, phase, seconds):
-        pass
 
 
 def origin(key, dump=None, sequence=None, scope=Scope.UNSTATED, allow_older=False):
@@ -48,7 +37,9 @@ class Storage:
 
     def take_over(self, kind):
         lease = Lease(QUEUE_TYPES[kind], HolderKind.CONSUMER)
-        lease.claim(self.database)
+        with self.database.reading() as connection:
+            last = holder_of(connection, lease.data_type)
+        lease.claim(self.database, last)
         options = WriteOptions(unwritten_entities=UNQUEUED_ENTITIES)
         self._ingests[kind] = self.site.closing(Ingest(self.pool, lease, options))
 
@@ -82,7 +73,7 @@ class Storage:
 
     def imports(self, kind):
         with self.database.reading() as connection:
-            return ledger.recent(connection, QUEUE_TYPES[kind])
+            return standing.read(connection, QUEUE_TYPES[kind]).recent
 
     def prune(self, kind, *, force=True):
         return pruning.remove(self.database, pruning.plan(self.database, QUEUE_TYPES[kind], force=force))

@@ -3,10 +3,10 @@
 import pytest
 
 from db.model.imports import Import, ImportState
-from procs.consumer.shift import should_disconnect
+from procs.consumer.session import should_disconnect
 from procs.consumer.subscription import BATCH_BYTES, DeliveryReader, Inbox, identify
 from procs.parent.child import restart_delay
-from procs.parent.observation import Observation, Pace
+from procs.parent.observation import ConsumerProcess, Observation, Pace
 from procs.parent.status import describe, overall, remarks
 from procs.runtime.board import Declared, Dependency, Report, State, Tally
 from tests.support.messages import encode, file_complete, record, records
@@ -77,8 +77,11 @@ def status(*, rate=1000, work_waits=True, seen=(), **report):
     for second in range(1, 131):
         pace.add(second, second * rate, work_waits=work_waits)
     report = {"state": State.WORKING, "subscribed": True, "queued": 90, "queued_at": 130} | report
-    usual = {"now": 130, "epoch_now": 1000, "heartbeat_age": 0, "heartbeat_timeout": 60, "pid": 1}
-    return describe(Observation("labels", Report(**report), pace, **usual | dict(seen)))
+    process = {"heartbeat_age": 0, "heartbeat_timeout": 60, "pid": 1} | dict(seen)
+    failures = process.pop("probe_failures", {})
+    return describe(
+        Observation("labels", Report(**report), pace, 130, 1000, ConsumerProcess(**process), failures)
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,7 @@ import pytest
 
 from db.model.data_types import ALL_TYPES, ARTISTS, LABELS
 from db.model.versions import DumpVersion
-from procs.dumps.content import opened
 from procs.dumps.finding import Wanted, find_sources
-from procs.dumps.lines import texts_in_order
-from procs.dumps.reader import Reader
 from procs.dumps.sources import as_dumps
 from procs.dumps.translate import translator
 from procs.runtime.errors import Failure
@@ -20,6 +17,7 @@ from tests.support.dump_packing import reordered
 from tests.support.dumps import archive, lines_of
 from tests.support.messages import TYPES, encode, file_complete, mbid, record
 from tests.support.needs import real_records
+from tests.support.reading import read_source
 from tests.support.workload import generate
 
 EVERYTHING = Wanted(ALL_TYPES.values())
@@ -30,16 +28,12 @@ ARCHIVE = archive("artist", LINES)
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
+    def read(name, content):
         (path := tmp_path / "dümp folder" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         [source] = find_sources([str(tmp_path / "dümp folder")], EVERYTHING).sources
-        reader = Reader.for_source(source, validates=True)
-        with opened(source) as opened_content:
-            runs = list(reader.read_all(texts_in_order(opened_content, **options)))
-            reader.require_records()
-        messages = [json.loads(each.body) for run in runs for each in run.envelopes if not each.refusal]
-        return messages, [(bad.number, bad.reason) for run in runs for bad in run.bad_lines()]
+        good, bad = read_source(source)
+        return [json.loads(each.body) for each in good], [(each.number, each.reason) for each in bad]
 
     return read
 
@@ -90,7 +84,8 @@ def test_every_form_of_a_file_gives_the_same_messages(read, name, content):
     assert read(name, content) == (DUMP["artists"], [])
 
 
-def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read):
+def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read, monkeypatch):
+    monkeypatch.setattr("procs.dumps.lines.LONGEST_LINE", 2 * 2**20)
     good = LINES.split(b"\n")[0]
     lines = [
         b"{",
@@ -101,7 +96,7 @@ def test_bad_lines_are_reported_with_their_numbers_and_the_rest_go_on(read):
         b"x" * 9 * 2**20,
         good,
     ]
-    messages, bad = read("artist.jsonl", b"\n".join(lines), longest=2 * 2**20)
+    messages, bad = read("artist.jsonl", b"\n".join(lines))
     assert len(messages) == 2
     assert bad == [
         (1, "not valid JSON"),
@@ -214,7 +209,7 @@ def test_a_discogs_link_that_has_ended_is_the_last_choice(ended, expected):
     assert translated(LABELS, record(1, type=None, relations=relations))["discogs_label_id"] == expected
 
 
-@pytest.mark.parametrize("copy", ["label.tar.xz.1", "label.tar (1).xz", "origin(2).tar.xz", "label.tar.zst"])
+@pytest.mark.parametrize("copy", ["label.tar.xz.1", "label.tar (1).xz", "label(2).tar.xz", "label.tar.zst"])
 def test_a_second_download_beside_the_first_is_not_passed_over(read, copy):
     read("label.tar.xz", content := archive("label", lines_of("labels", DUMP["labels"])))
     with pytest.raises(Failure, match=r"Both .* hold labels"):

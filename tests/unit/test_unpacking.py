@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from procs.dumps.unpacking import Tap, chunks
+from procs.dumps.unpacking import HashingReader, blocks
 from tests.support.dumps import xz_in_blocks
 from tests.support.needs import program
 
@@ -24,7 +24,7 @@ PACKERS = {
 
 def unpacked(packed):
     try:
-        return b"".join(chunk.unpack() for chunk in chunks(Tap(io.BytesIO(packed))))
+        return b"".join(block.unpack() for block in blocks(HashingReader(io.BytesIO(packed))))
     except (EOFError, lzma.LZMAError, zlib.error):
         return None
 

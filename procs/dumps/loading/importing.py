@@ -1,202 +1,332 @@
-"""One import of a load, from taking its type's turn to its verdict."""
+"""One import of a load, from taking its type to its verdict."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from db import indexes, ordering
-from db.imports import ledger, markers, pruning, verdicts
+from xxhash import xxh3_128_hexdigest
+
+from db import held, indexes, ordering
+from db.connection import Connection, Database, has_rows
+from db.imports import ledger, markers, standing, verdicts
 from db.imports.markers import Ending
-from db.lease import HolderKind, Lease
-from db.model.envelopes import Counts, Origin
+from db.imports.standing import Standing
+from db.lease import Lease
+from db.model.data_types import DataType
+from db.model.envelopes import Arrival, Batch, Counts, Envelope, Origin, Scope, of_one_kind
+from db.model.imports import FULL_STATES, Import, ImportState
 from db.model.messages import Marker
+from db.model.records import MAPPING_VERSION
+from db.model.tables import Table
+from db.model.versions import DumpVersion
 from db.writer import WriteOptions
-from procs.dumps.content import Content, opened
-from procs.dumps.events import BadLines, Finished, Notice, Progress, Pruned
-from procs.dumps.loading import planning
-from procs.dumps.loading.dispatch import Dispatch
-from procs.dumps.loading.lane import Lane
-from procs.dumps.loading.persistence import persist
-from procs.dumps.loading.tasks import Destination
-from procs.dumps.loading.turn import Turn
-from procs.dumps.reader import Reader
-from procs.dumps.sources import ImportFiles
+from procs.dumps.dump_file import KNOWN_SCHEMA_NUMBER
+from procs.dumps.errors import BadFile, TooOld
+from procs.dumps.events import BadLines, Event, Finished, Notice
+from procs.dumps.loading.leases import Leases
+from procs.dumps.loading.reporting import Reporting
+from procs.dumps.loading.workers import Destination, Workers
+from procs.dumps.options import LoadOptions
+from procs.dumps.reader import Reader, Result, Task
+from procs.dumps.sources import File, ImportFiles, Source
+from procs.dumps.translate import CATALOGUE_VERSION
+from procs.ingest.ingest import Ingest, Job, Meter
+from procs.ingest.pool import Pool
+from procs.runtime.board import Dependency
 from procs.runtime.errors import Failure
 
 T = TypeVar("T")
 
 _MOST_EXAMPLES = 10
+_RETRIED_TOGETHER = 50
+
+
+@dataclass
+class Context:
+    """What an import works with. All but the connection is shared with the load's other threads."""
+
+    database: Database
+    workers: Workers
+    leases: Leases
+    reporting: Reporting
+    unwritten_entities: set[str]  # each type is taken out as it is begun
+
+    def standing(self, data_type: DataType, *, with_catalogue: bool) -> Standing:
+        """Reads it, and shows it in the type's report."""
+
+        def read() -> Standing:
+            with self.database.reading() as connection:
+                return standing.read(connection, data_type, with_catalogue=with_catalogue)
+
+        current = self.reporting.retrying(read, data_type)
+        self.reporting.of(data_type).show(current)
+        self.reporting.of(data_type).reached(Dependency.DATABASE)
+        return current
+
+    def analyze(self, tables: list[Table], data_type: DataType | None) -> None:
+        stale = self.reporting.retrying(
+            partial(indexes.with_stale_statistics, self.database, tables), data_type
+        )
+        self.workers.do_chores([partial(indexes.analyze, table=table) for table in stale], data_type)
+
+
+def too_old(source: Source, version: DumpVersion | None, newer: DumpVersion) -> TooOld:
+    return TooOld(
+        f"{source} is from {version}, which is older than {newer} in the database."
+        " Add --allow-older to go back on purpose."
+    )
+
+
+def identity(files: ImportFiles, options: LoadOptions) -> str | None:
+    """The same for two loads only if they would write the same."""
+    sources = [source.identity for source in files.sources]
+    if None in sources or options.limit is not None:
+        return None
+    mapping = (options.with_catalogue, options.scope.value, MAPPING_VERSION, CATALOGUE_VERSION)
+    return xxh3_128_hexdigest(ascii((sources, mapping)).encode())
+
+
+def fingerprint(source: Source) -> str:
+    """The same for as long as a file that was bad would be bad again."""
+    signs = (str(source), source.identity, source.size, source.stamp, KNOWN_SCHEMA_NUMBER)
+    return xxh3_128_hexdigest(ascii(signs).encode())
 
 
 class Importer:
-    def __init__(self, lane: Lane, files: ImportFiles) -> None:
-        self._lane = lane
-        self._options = lane.options
-        self._database = lane.database
-        self._emit = lane.reporting.emit
+    def __init__(self, context: Context, files: ImportFiles, options: LoadOptions) -> None:
+        self._context = context
+        self._database = context.database
+        self._emit = context.reporting.emit
         self._files = files
+        self._options = options
         self._data_type = files.data_type
-        self._lease = Lease(files.data_type, HolderKind.LOAD)
-        self._manner = WriteOptions(rewrite=lane.options.rewrite)
-        self._origin: Origin | None = None
-        self._why_partial: str | None = None
-        self._was_out_of_order = False
-        self._expected: int | None = None
-        self._finished = Finished(files.data_type, records=0)
+        self._write_options = WriteOptions()
+        self._reader = self._new_reader(self._emit)
 
-    def run(self) -> None:
+    def run(self) -> Finished:
         if self._options.dry_run:
-            self._read_all(in_order=False)
-            self._emit(self._finished)
-            return
-        lane = self._lane
-        if not self._is_done_already():
-            turn = Turn(
-                self._lease, lane.turn_database, lane.new_database, self._say, lane.reporting.note_outage
-            )
-            with turn.taken(self._database):
-                if not self._is_done_already():  # by another load, while we waited for our turn
-                    lane.unwritten_entities.discard(self._data_type.entity)
-                    self._import(in_order=False)
-                    self._put_versions_in_order()
-        self._emit(self._finished)
-        if self._options.prune and pruning.is_due(self._data_type, self._finished.entry):
-            outcome = self._persist(partial(pruning.prune, self._database, self._data_type))
-            self._emit(Pruned(self._data_type, outcome.removed, outcome.problem))
-        self._persist(partial(self._lane.reporting.look, self._database, self._data_type))
-
-    def _is_done_already(self) -> bool:
-        if done := self._persist(partial(planning.as_finished, self._database, self._files, self._options)):
-            self._finished = done
-            self._build_indexes()  # if someone has dropped one
-        return done is not None
-
-    def _import(self, *, in_order: bool) -> None:
-        if self._manner.rewrite:
-            self._build_indexes()  # it deletes every entity's child rows, and must be able to find them
-        elif self._options.with_catalogue:
-            are_empty = self._persist(partial(indexes.prepare_for_load, self._database, self._data_type))
-            self._manner = replace(self._manner, children_began_empty=are_empty)
+            self._reader.submit = partial(self._context.workers.submit, destination=None)
+            self._read()
+            return self._reader.finished
+        if finished := self._as_loaded_before(self._standing()):
+            return finished
         try:
-            self._read_all(in_order=in_order)
-        except Failure:
-            self._build_indexes()  # for what was stored before
-            raise
-        self._build_indexes()
-        children = self._data_type.child_tables if self._options.with_catalogue else ()
-        self._lane.analyze([self._data_type.table, *children])
-        self._persist(self._end)
+            with self._context.leases.held(self._data_type) as lease:
+                current = self._standing()  # another load may have done it while we waited
+                return self._as_loaded_before(current) or self._import(lease, current)
+        finally:
+            self._standing()
 
-    def _put_versions_in_order(self) -> None:
-        """Pieces are written in any order, since a dump has each MBID once. If not, read it again."""
-        entry = self._finished.entry
-        if not (entry and entry.extra_copies and self._was_out_of_order):
-            return
+    def _as_loaded_before(self, current: Standing) -> Finished | None:
+        source = identity(self._files, self._options)
+        if source is None or self._options.rewrite:
+            return None
+        if self._options.allow_older and current.recent and current.recent[0].source != source:
+            return None
+        if not (entry := current.loaded_from(source, self._files.version)):
+            return None
+        self._build_indexes()  # if someone has dropped one
+        records = entry.expected or 0
+        counts = Counts(unchanged=records)
+        return Finished(self._data_type, records, entry.key, counts=counts, entry=entry, was_passed_over=True)
+
+    def _import(self, lease: Lease, current: Standing) -> Finished:
+        self._context.unwritten_entities.discard(self._data_type.entity)
+        has_entities = self._retrying(self._has_entities)
+        rewrite = self._options.rewrite or (current.needs_rewrite and has_entities)
+        self._write_options = WriteOptions(rewrite=rewrite)
+        # An empty table has nothing to lose to a misread line, so a pipe is spared its temporary copy.
+        is_file = all(isinstance(source.location, File) for source in self._files.sources)
+        self._reader.schema_number_first = has_entities or (is_file and self._options.limit is None)
+        first = self._store(lease, current)
+        if not (first.entry and first.entry.extra_copies and self._reader.was_out_of_order):
+            return first
+
+        # Blocks are written in any order, since a dump has each MBID once. This one does not.
         if not all(source.identity for source in self._files.sources):
             raise Failure(
                 f"{self._files.sources[0]} holds some MBIDs more than once, and their last lines may not have"
                 " won: save it as a file, and load that."
             )
-        self._say(f"{self._data_type.name}: some MBIDs come more than once, so it is read again, in order")
-        first = self._finished
-        self._origin, self._finished = None, Finished(self._data_type, records=0)
-        self._manner = WriteOptions(rewrite=True)
-        self._emit = lambda event: None if isinstance(event, BadLines) else self._lane.reporting.emit(event)
-        self._import(in_order=True)
-        self._finished.counts = first.counts
+        self._emit(
+            Notice(f"{self._data_type.name}: some MBIDs come more than once, so it is read again, in order")
+        )
+        self._reader = self._new_reader(
+            lambda event: None if isinstance(event, BadLines) else self._emit(event)
+        )
+        self._reader.workers = 0
+        self._write_options = WriteOptions(rewrite=True)
+        return replace(self._store(lease, current), counts=first.counts)
 
-    def _read_all(self, *, in_order: bool) -> None:
-        limit = self._options.limit
-        bytes_before = 0
-        for source in self._files.sources:
-            if limit != 0:
-                with opened(source) as content:
-                    self._origin = self._origin or self._begin(content)
-                    limit = self._read(content, limit, bytes_before, in_order=in_order or limit is not None)
-            bytes_before += source.size or 0
+    def _store(self, lease: Lease, before: Standing) -> Finished:
+        reader = self._reader
+        reader.submit = partial(self._submit, lease)
+        reader.on_start = lambda source, origin: self._retrying(partial(self._begin, lease, source, origin))
+        self._prepare_indexes()
+        try:
+            unreadable = self._read()
+        except Failure as failure:
+            if not isinstance(failure, TooOld):
+                self._retrying(partial(self._note_failure, lease, failure))
+            self._build_indexes()  # for what was stored before
+            raise
+        self._build_indexes()
+        children = self._data_type.child_tables if self._options.with_catalogue else ()
+        self._context.analyze([self._data_type.table, *children], self._data_type)
+        reader.finished.entry = self._retrying(partial(self._end, lease, unreadable, before.damaged_tables))
+        return reader.finished
 
-    def _begin(self, content: Content) -> Origin:
-        origin = self._options.new_origin(content.facts.version)
-        self._finished.key = origin.key
-        if not self._options.dry_run:
-            self._persist(partial(self._open_import, content, origin))
-        return origin
-
-    def _open_import(self, content: Content, origin: Origin) -> None:
-        with self._lease.writing(self._database) as connection:
-            # Only now does a pipe or a download show how old it is.
-            if not origin.allow_older and (newer := ordering.newer_dump(connection, self._data_type, origin)):
-                raise planning.too_old(content.source, origin.version, newer)
-            markers.import_for(connection, self._data_type, origin)
-        self._lane.reporting.look(self._database, self._data_type)
-
-    def _read(self, content: Content, limit: int | None, bytes_before: int, *, in_order: bool) -> int | None:
-        """Returns what is left of the limit."""
-        source, finished = content.source, self._finished
+    def _new_reader(self, emit: Callable[[Event], None]) -> Reader:
         options = self._options
-        reader = Reader.for_source(source, with_catalogue=options.with_catalogue, validates=options.dry_run)
-        dispatch = Dispatch(self._lane.workers, content, reader, self._destination, limit)
-        records_before = finished.records
-        with_skipped_items: list[str] = []
-        self._emit(Progress(source, 0, 0))
-        for result in dispatch.results(in_order=in_order):
-            finished.records += result.records
-            finished.counts += result.counts + Counts(dead_lettered=len(result.bad_lines))
-            if self._files.size and (done := bytes_before + content.position):
-                self._expected = options.limit or finished.records * self._files.size // done or None
-            with_skipped_items = (with_skipped_items + result.with_skipped_items)[:_MOST_EXAMPLES]
-            if result.bad_lines:
-                self._emit(BadLines(source, result.bad_lines))
-            self._lane.reporting.add(self._data_type, result, self._expected)
-            self._emit(Progress(source, content.position, finished.records - records_before))
-        self._emit(Progress(source, content.position, finished.records - records_before, is_done=True))
-        self._was_out_of_order |= dispatch.was_out_of_order
-        finished.checksums_compared += source.sha256 is not None and dispatch.limit != 0
-        if with_skipped_items:
-            examples = ", ".join(with_skipped_items)
-            self._say(f"{source}: unusable relations or links were left out, such as those of {examples}")
-        if problem := content.facts.unknown_format:
-            self._why_partial = problem
-            self._say(f"{source}: {problem}")
-        return dispatch.limit
+        return Reader(
+            self._files,
+            options,
+            emit,
+            with_catalogue=options.with_catalogue,
+            validates=options.dry_run,
+            schema_number_first=False,
+            workers=self._context.workers.count,
+        )
 
-    def _destination(self) -> Destination | None:
-        assert self._origin
-        if self._options.dry_run:
-            return None
-        manner = replace(self._manner, unwritten_entities=frozenset(self._lane.unwritten_entities))
-        return Destination(self._lease, self._origin, manner, self._expected)
+    def _read(self) -> int:
+        """Returns how many lines were unreadable."""
+        reader, unreadable = self._reader, 0
+        with_skipped_items: dict[Source, list[str]] = {}
+        for source, result in reader.results():
+            reader.finished.counts += result.counts + Counts(dead_lettered=len(result.bad_lines))
+            unreadable += result.unreadable
+            self._context.reporting.add(self._data_type, result, reader.expected)
+            if result.with_skipped_items:
+                examples = with_skipped_items.get(source, []) + result.with_skipped_items
+                with_skipped_items[source] = examples[:_MOST_EXAMPLES]
+        for source, examples in with_skipped_items.items():
+            those = f"such as those of {', '.join(examples)}"
+            self._emit(Notice(f"{source}: unusable relations or links were left out, {those}"))
+        return unreadable
+
+    def _submit(self, lease: Lease, task: Task) -> Future[Result]:
+        assert self._reader.origin
+        options = replace(self._write_options, unwritten_entities=frozenset(self._context.unwritten_entities))
+        destination = Destination(lease, self._reader.origin, options, self._reader.expected)
+        return self._context.workers.submit(task, destination)
+
+    def _begin(self, lease: Lease, source: Source, origin: Origin) -> None:
+        """Only now does a pipe or a download show how old it is."""
+        data_type, options = self._data_type, self._options
+        is_full_dump = bool(origin.version and not origin.version.is_hourly)
+        with lease.writing(self._database) as connection:
+            current = standing.read(connection, data_type, with_catalogue=options.with_catalogue)
+            if is_full_dump and not ledger.find(connection, data_type, origin):
+                ordering.set_newest_dump(connection, data_type, current.newest_sound)
+            if not origin.allow_older and (newer := ordering.newer_dump(connection, data_type, origin)):
+                raise too_old(source, origin.version, newer)
+            entry = markers.import_for(connection, data_type, origin)
+            mends = (
+                is_full_dump
+                and origin.scope is not Scope.UPDATE
+                and (options.rewrite or current.damaged_tables)
+            )
+            ledger.update(
+                connection,
+                entry.id,
+                source=identity(self._files, options),
+                has_catalogue=options.with_catalogue,
+                starts_over=entry.starts_over or bool(mends),
+            )
+        self._standing()
+
+    def _note_failure(self, lease: Lease, failure: Failure) -> None:
+        # A file that could not even be opened has said nothing about its dump that could be trusted.
+        origin = self._reader.origin or Origin(self._options.new_origin(None).key)
+        source = self._files.sources[0]
+        if not self._reader.origin and (not isinstance(failure, BadFile) or _is_hourly(source)):
+            return
+        with lease.writing(self._database, locks_tables=False) as connection:
+            ledger.update(
+                connection,
+                ledger.find_or_open(connection, self._data_type, origin).entry.id,
+                state=ImportState.FAILED.value,
+                reason=str(failure).encode(errors="replace").decode().replace("\0", "")[:1000],
+                source=fingerprint(source) if isinstance(failure, BadFile) else None,
+                has_catalogue=self._options.with_catalogue,
+            )
+
+    def _end(self, lease: Lease, unreadable: int, damaged_tables: list[str]) -> Import:
+        data_type, origin = self._data_type, self._reader.origin
+        with lease.writing(self._database) as connection:
+            markers.apply(
+                connection, data_type, Ending(Marker("file_complete", self._reader.finished.records), origin)
+            )
+            ledger.update(connection, self._entry(connection).id, unreadable=unreadable)
+        verdicts.give_verdicts(self._database, data_type)
+        with lease.writing(self._database, locks_tables=False) as connection:
+            entry = self._entry(connection)
+            if entry.state in FULL_STATES or (entry.is_of_full_dump and entry.scope is not Scope.UPDATE):
+                standing.note_mended(connection, data_type, entry, damaged_tables)
+            gaps = standing.read(connection, data_type, with_catalogue=entry.has_catalogue).gaps()
+            held.forget_kept(connection, data_type, [gap.entry.id for gap in gaps if gap.entry])
+        return entry
+
+    def _entry(self, connection: Connection) -> Import:
+        entry = ledger.find(connection, self._data_type, self._reader.origin)
+        assert entry
+        return entry
+
+    def _has_entities(self) -> bool:
+        with self._database.reading() as connection:
+            return has_rows(connection, self._data_type.table)
+
+    def _prepare_indexes(self) -> None:
+        if self._write_options.rewrite:
+            self._build_indexes()  # it deletes every entity's child rows, and must be able to find them
+        elif self._options.with_catalogue:
+            are_empty = self._retrying(partial(indexes.prepare_for_load, self._database, self._data_type))
+            self._write_options = replace(self._write_options, children_began_empty=are_empty)
 
     def _build_indexes(self) -> None:
         if self._options.with_catalogue:
-            missing = self._persist(partial(indexes.missing, self._database, self._data_type))
+            missing = self._retrying(partial(indexes.missing, self._database, self._data_type))
             chores = [partial(indexes.build, wanted=[index]) for index in missing]
-            self._lane.workers.do_chores(chores, self._data_type.name)
+            self._context.workers.do_chores(chores, self._data_type)
 
-    def _end(self) -> None:
-        finished, data_type = self._finished, self._data_type
-        marker = Marker("file_complete", finished.records, partial=self._why_partial is not None)
-        is_clean = not finished.counts.dead_lettered
-        identity = planning.identity(self._files, self._options) if is_clean else None
-        with self._lease.writing(self._database) as connection:
-            markers.apply(
-                connection,
-                data_type,
-                Ending(
-                    marker,
-                    self._origin,
-                    why_partial=self._why_partial,
-                    source=identity,
-                    has_catalogue=self._options.with_catalogue,
-                ),
-            )
-        verdicts.give_verdicts(self._database, data_type)
-        with self._database.reading() as connection:
-            finished.entry = ledger.find(connection, data_type, self._origin)
+    def _standing(self) -> Standing:
+        return self._context.standing(self._data_type, with_catalogue=self._options.with_catalogue)
 
-    def _persist(self, job: Callable[[], T]) -> T:
-        return persist(job, self._lane.reporting.note_outage, self._data_type.name)
+    def _retrying(self, job: Callable[[], T]) -> T:
+        return self._context.reporting.retrying(job, self._data_type)
 
-    def _say(self, text: str) -> None:
-        self._emit(Notice(text))
+
+def _is_hourly(source: Source) -> bool:
+    return bool(source.version and source.version.is_hourly)
+
+
+def retry_refused(context: Context, data_type: DataType, entry: Import) -> Counts:
+    """Write again those of an import's refused records that were kept. Returns what has got through."""
+    assert entry.key
+    database = context.database
+    retrying = partial(context.reporting.retrying, data_type=data_type)
+    origin = Origin(entry.key, entry.dump_version, entry.scope)
+
+    def read_after(last_id: int) -> dict[int, Envelope]:
+        with database.reading() as connection:
+            return held.kept_after(connection, entry.id, last_id, _RETRIED_TOGETHER)
+
+    def settle(ids: list[int], counts: Counts) -> None:
+        with lease.writing(database, locks_tables=False) as connection:
+            if held.take(connection, ids):  # or else this has been committed before
+                ledger.add_counts(connection, entry.id, counts + Counts(dead_lettered=-len(ids)))
+
+    total, last_id = Counts(), 0
+    with context.leases.held(data_type) as lease:
+        ingest = Ingest(Pool(lambda: database), lease, WriteOptions())
+        while kept := retrying(partial(read_after, last_id)):
+            last_id = max(kept)
+            for envelopes in of_one_kind(list(kept.values())):
+                job = Job(Batch(envelopes, origin, Arrival.REPLAYED), meter := Meter())
+                retrying(partial(ingest.write, job))
+                stored = [row_id for row_id, each in kept.items() if each in envelopes and not each.refusal]
+                retrying(partial(settle, stored, meter.counts))
+                total += meter.counts
+    return total

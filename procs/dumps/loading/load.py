@@ -1,146 +1,216 @@
-"""A whole load: its types side by side in a few lanes, all served by the same worker processes."""
+"""A whole load: its types side by side on a few threads, all served by the same worker processes."""
 
 import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 from db import schema
-from db.model.data_types import RECORDINGS, DataType
+from db.connection import Database, has_rows
+from db.imports import pruning
+from db.model.data_types import BY_ENTITY, RELEASES, DataType
+from db.model.imports import Import
 from db.model.tables import LINKS, RELATIONSHIPS
-from procs.dumps.events import Event, Notice
-from procs.dumps.loading import planning
-from procs.dumps.loading.importing import Importer
-from procs.dumps.loading.lane import Lane
-from procs.dumps.loading.options import LoadOptions
-from procs.dumps.loading.persistence import persist
+from db.model.versions import is_older
+from procs.dumps.dump_file import with_schema_numbers
+from procs.dumps.events import Event, Failed, Finished, Notice, Pruned
+from procs.dumps.loading.importing import Context, Importer, too_old
+from procs.dumps.loading.leases import Leases
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
+from procs.dumps.options import LoadOptions
 from procs.dumps.sources import ImportFiles, Source, as_dumps
 from procs.ingest.pool import connection_limit
 from procs.runtime.board import State
-from procs.runtime.database import new_database, open_database
+from procs.runtime.database import new_database
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
 
-# While one type's indexes are built, the other lane keeps the workers busy. Each lane has two connections.
-_LANES = 2
+_TYPES_AT_ONCE = 2  # while one type's indexes are built, the other keeps the workers busy
+_TEXT_A_PACKED_BYTE = 12
 
 
 class Loader:
-    """Its workers come from the fork server, which must be running."""
+    """The schema must be up to date, and the fork server running. Workers start when there is work."""
 
-    def __init__(self, settings: Settings, options: LoadOptions, reporting: Reporting) -> None:
-        self._settings = settings
-        self._options = options
+    def __init__(
+        self, settings: Settings, database: Database, reporting: Reporting, *, dry_run: bool
+    ) -> None:
         self._reporting = reporting
-        self._lanes: list[Lane] = []
-        self._unwritten_entities: set[str] = set()
-        self._is_over = False
-        self._crash: Exception | None = None
+        self._is_closed = False
+        self._cleanup = ExitStack()
+        workers, types_at_once = len(os.sched_getaffinity(0)), _TYPES_AT_ONCE
+        if not dry_run:
+            # The rest are for a service and for readers.
+            connections = reporting.retrying(partial(connection_limit, database)) // 2
+            types_at_once = _TYPES_AT_ONCE if connections > 2 * _TYPES_AT_ONCE else 1
+            workers = max(min(workers, connections - types_at_once - 1), 1)
+        others = [new_database(settings) for _ in range(types_at_once - 1)]
+        for each in others:
+            self._cleanup.callback(each.abandon)
+        leases = self._cleanup.enter_context(closing(Leases(new_database(settings), reporting)))
+        pool = self._cleanup.enter_context(closing(Workers(settings, workers, reporting)))
+        self.context = Context(database, pool, leases, reporting, unwritten_entities=set())
+        self._contexts = [self.context, *(replace(self.context, database=each) for each in others)]
 
-    @contextmanager
-    def running(self) -> Iterator["Loader"]:
-        """Migrates first. A database that is down now is a Failure; a later outage is waited out."""
-        worker_count, lane_count = len(os.sched_getaffinity(0)), _LANES
-        if not self._options.dry_run:
-            with open_database(self._settings, any_version=True) as database:
-                for name in schema.bring_up_to_date(database, with_catalogue=self._options.with_catalogue):
-                    self._reporting.emit(Notice(f"Applied {name}"))
-                connections = connection_limit(database) // 2  # the rest are for a service and for readers
-            lane_count = _LANES if connections >= 3 * _LANES else 1
-            worker_count = max(min(worker_count, connections - 2 * lane_count), 1)
-        with ExitStack() as stack:
-            stack.callback(self._close)
-            workers = stack.enter_context(
-                closing(Workers(self._settings, worker_count, self._reporting.note_outage))
-            )
-            self._lanes = [self._new_lane(workers) for _ in range(lane_count)]
-            try:
-                yield self
-            finally:
-                self._is_over = True
+    def close(self) -> None:
+        self._is_closed = True
+        self._cleanup.close()
 
-    def load(self, sources: Sequence[Source], *, announces_disk: bool = True) -> Iterator[Event]:
-        """Raises Failure, before anything is written, if a dump is too old."""
-        imports = [files for dump in as_dumps(sources) for files in dump]
-        if not self._options.dry_run:
-            imports = persist(partial(self._plan, imports, announces_disk), self._reporting.note_outage)
-        waiting = deque(_by_type_in_starting_order(imports))
-        for lane in self._lanes:
-            threading.Thread(target=self._work, args=(lane, waiting), daemon=True).start()
-        for _ in self._lanes:
+    def load_named(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
+        """For the files that a user has named. Raises TooOld, before anything is written, if need be."""
+        if options.dry_run:
+            yield from self.load(sources, options)
+            return
+        current = self._without_outdated(sources, options)
+        yield from (
+            Notice(f"Leaving out {each}: a newer dump is stored.") for each in sources if each not in current
+        )
+        yield from self.announce_disk(current, options)
+        imports: dict[DataType, list[Import]] = defaultdict(list)
+        for event in self.load(current, options):
+            if isinstance(event, Finished) and event.entry:
+                imports[event.data_type].append(event.entry)
+            yield event
+        if options.prune:
+            # Only now, because what has left one type's lines may have moved into another's.
+            for data_type, own in imports.items():
+                whole = self.context.standing(data_type, with_catalogue=options.with_catalogue).awaits_pruning
+                if whole and any(entry.id == whole.id for entry in own):
+                    yield from self.prune(data_type, whole)
+
+    def load(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
+        """A type's failure is an event, and costs no other type."""
+        if not options.dry_run:
+            sources = with_schema_numbers(sources)
+            self.context.unwritten_entities.clear()
+            self.context.unwritten_entities.update(self._reporting.retrying(self._empty_entities))
+        waiting = deque(_by_type_in_starting_order(sources))
+        crashes: list[Exception] = []
+        for context in self._contexts:
+            threading.Thread(
+                target=self._work, args=(context, waiting, options, crashes), daemon=True
+            ).start()
+        for _ in self._contexts:
             while event := self._reporting.events.get():
                 yield event
-        if self._crash:
-            raise self._crash
-        if not self._options.dry_run:
-            self._lanes[0].analyze([LINKS, RELATIONSHIPS])
+            if crashes:
+                raise crashes[0]
+        if not options.dry_run:
+            self.context.analyze([LINKS, RELATIONSHIPS], None)
 
-    def _new_lane(self, workers: Workers) -> Lane:
-        make = partial(new_database, self._settings)
-        return Lane(self._options, workers, self._reporting, make, self._unwritten_entities)
+    def prune(self, data_type: DataType, whole: Import) -> Iterator[Event]:
+        outcome = self._reporting.retrying(
+            partial(pruning.prune_by, self.context.database, data_type, whole), data_type
+        )
+        if outcome.removed or whole.vanished:
+            self._reporting.of(data_type).report.prune_problem = outcome.problem
+            yield Pruned(data_type, outcome.removed, outcome.problem)
 
-    def _plan(self, imports: list[ImportFiles], announces_disk: bool) -> list[ImportFiles]:
-        database = self._lanes[0].database
-        current = planning.without_outdated(database, imports, self._options)
-        for files in imports:
-            if files not in current:
-                self._reporting.emit(Notice(f"Leaving out {files.sources[0]}: a newer dump is stored."))
-        self._unwritten_entities.clear()
-        self._unwritten_entities.update(planning.empty_entities(database))
-        if announces_disk and self._options.limit is None:
-            self._reporting.emit(Notice(_disk_notice(planning.disk_needed(database, current, self._options))))
-        return current
+    def announce_disk(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
+        if options.limit is not None:
+            return
+        needed: dict[DataType, float] = defaultdict(float)
+        for files in (files for dump in as_dumps(sources) for files in dump):
+            data_type = files.data_type
+            more = _disk_a_byte(data_type, with_catalogue=options.with_catalogue) - self._disk_taken_a_byte(
+                data_type
+            )
+            if more > 0 and files.size is None:
+                yield Notice("A pipe's need for disk is not known: allow about five times its packed size.")
+                return
+            text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
+            needed[data_type] = max(needed[data_type], text * more)
+        if total := sum(needed.values()):
+            yield Notice(
+                f"Expect the database to need about {size_text(total)} more disk, and some for its WAL."
+            )
+        else:
+            yield Notice("These types are stored already, so the database needs little more disk.")
 
-    def _work(self, lane: Lane, waiting: deque[list[ImportFiles]]) -> None:
+    def _disk_taken_a_byte(self, data_type: DataType) -> float:
+        """Rows alone do not count: they may be those of a trial with --limit."""
+        full = self.context.standing(data_type, with_catalogue=False).full_imports
+        if not full:
+            return 0
+        return _disk_a_byte(data_type, with_catalogue=any(each.has_catalogue for each in full))
+
+    def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:
+        """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
+        if options.allow_older:
+            return list(sources)
+        current = []
+        for data_type in dict.fromkeys(source.data_type for source in sources):
+            stored = self.context.standing(data_type, with_catalogue=options.with_catalogue)
+            own = [source for source in sources if source.data_type is data_type]
+            kept = [each for each in own if not is_older(each.version, stored.newest_begun)]
+            kept = kept or [each for each in own if not is_older(each.version, stored.newest_sound)]
+            if not kept:
+                assert stored.newest_begun
+                raise too_old(own[0], own[0].version, stored.newest_begun)
+            current += kept
+        return [source for source in sources if source in current]
+
+    def _empty_entities(self) -> set[str]:
+        """The kinds of entity that have no record yet."""
+        with self.context.database.reading() as connection:
+            stored = [each for each in schema.stored_types(connection) if has_rows(connection, each.table)]
+        return {"genre", *BY_ENTITY} - {each.entity for each in stored}
+
+    def _work(
+        self,
+        context: Context,
+        waiting: deque[list[ImportFiles]],
+        options: LoadOptions,
+        crashes: list[Exception],
+    ) -> None:
         try:
-            while not self._is_over:
+            while not self._is_closed:
                 try:
                     imports = waiting.popleft()
                 except IndexError:
                     return
-                self._import_type(lane, imports)
+                self._import_type(context, imports, options)
         except Exception as crash:
-            self._crash = crash
+            crashes.append(crash)
         finally:
             self._reporting.events.put(None)
 
-    def _import_type(self, lane: Lane, imports: list[ImportFiles]) -> None:
+    def _import_type(self, context: Context, imports: list[ImportFiles], options: LoadOptions) -> None:
         data_type = imports[0].data_type
-        self._reporting.enter(data_type, State.WORKING)
+        reporter = self._reporting.of(data_type)
+        reporter.enter(State.WORKING)
         try:
             for files in imports:
-                Importer(lane, files).run()
+                self._reporting.emit(Importer(context, files, options).run())
         except Failure as failure:
-            self._reporting.emit(failure)  # the later dumps of this type build on it, so they wait too
+            self._reporting.emit(
+                Failed(failure, data_type)
+            )  # its later dumps build on this one, and wait too
         finally:
-            self._reporting.enter(data_type, State.IDLE)
-
-    def _close(self) -> None:
-        for lane in self._lanes:
-            for database in (lane.database, lane.turn_database):
-                database.abandon()
+            reporter.report.progress = None
+            reporter.enter(State.IDLE)
 
 
-def _by_type_in_starting_order(imports: list[ImportFiles]) -> list[list[ImportFiles]]:
+def _by_type_in_starting_order(sources: Sequence[Source]) -> list[list[ImportFiles]]:
     """The largest type starts first, as it ends last.
 
-    Recordings come last, since the other types write their relationships faster while there are none.
+    An embedded type comes last, since the other types write their relationships faster while it has no rows.
     """
     by_type: dict[DataType, list[ImportFiles]] = defaultdict(list)
-    for each in imports:
-        by_type[each.data_type].append(each)
-    order = sorted(by_type, key=lambda kind: (kind is RECORDINGS, -(by_type[kind][0].size or 0)))
+    for dump in as_dumps(sources):
+        for files in dump:
+            by_type[files.data_type].append(files)
+    order = sorted(by_type, key=lambda kind: (kind.embedded_in is not None, -(by_type[kind][0].size or 0)))
     return [by_type[kind] for kind in order]
 
 
-def _disk_notice(needed: int | None) -> str:
-    if needed is None:
-        return "The disk that this needs is not known for a pipe: allow about five times its packed size."
-    if not needed:
-        return "These types are stored already, so the database needs little more disk."
-    return f"Expect the database to need about {size_text(needed)} more disk, and some for its WAL."
+def _disk_a_byte(data_type: DataType, *, with_catalogue: bool) -> float:
+    """Tables and indexes for each byte of a dump's text. docs/performance.md has the measurements."""
+    if data_type is RELEASES:
+        return 0.26 if with_catalogue else 0.08  # its line is mostly tracks, which repeat their artists
+    return 1.1 if with_catalogue else 1.0

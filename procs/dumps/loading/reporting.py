@@ -1,44 +1,49 @@
-"""Where a load's threads tell of their progress: events for the terminal, and reports for the status page."""
+"""Where a load's threads tell what is happening: a report for each type, and events for the terminal."""
 
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
 
-from db import ordering
-from db.connection import Database
-from db.imports import ledger
+from db.errors import DatabaseUnavailable, Replaced
 from db.model.data_types import DataType
-from procs.dumps.events import Event, Notice
-from procs.dumps.loading.persistence import Outage
-from procs.dumps.loading.tasks import Result
-from procs.runtime.board import Dependency, Slot, State
+from db.retrying import Retry
+from procs.dumps.events import Event
+from procs.dumps.reader import Result
+from procs.runtime.board import Dependency, Progress
 from procs.runtime.reporter import Reporter
+
+T = TypeVar("T")
+
+
+def retrying(job: Callable[[], T], tell: Callable[[str | None], None]) -> T:
+    """`Replaced` is waited out too: a load gets its type back when the other writer is done."""
+    return Retry((DatabaseUnavailable, Replaced), tell=tell).call(job)
 
 
 class Reporting:
-    def __init__(self, data_types: Iterable[DataType]) -> None:
-        self.slots = {data_type.name: Slot() for data_type in data_types}
+    def __init__(self, data_types: Iterable[DataType], say: Callable[[str], None]) -> None:
+        """`say` is for what must be heard at once, from any thread."""
+        self.reporters = {data_type.name: Reporter() for data_type in data_types}
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self.reporters = {name: Reporter(slot) for name, slot in self.slots.items()}
+        self.say = say
         self._outage_reasons: set[str] = set()
         self._lock = threading.Lock()
 
+    def of(self, data_type: DataType) -> Reporter:
+        return self.reporters[data_type.name]
+
     def emit(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.reporters[event.type_name].report.progress = None if event.is_done else event
         self.events.put(event)
 
-    def enter(self, data_type: DataType, state: State) -> None:
-        self.reporters[data_type.name].enter(state)
-
-    def look(self, database: Database, data_type: DataType) -> None:
-        reporter = self.reporters[data_type.name]
-        with database.reading() as connection:
-            reporter.tally.imports = ledger.recent(connection, data_type)
-            reporter.tally.dump = ordering.current_dump(connection, data_type)
-        reporter.reached(Dependency.DATABASE)
-        reporter.publish()
+    def retrying(self, job: Callable[[], T], data_type: DataType | None = None) -> T:
+        return retrying(job, partial(self.note_outage, data_type))
 
     def add(self, data_type: DataType, result: Result, expected: int | None) -> None:
-        reporter, counts = self.reporters[data_type.name], result.counts
+        reporter, counts = self.of(data_type), result.counts
         reporter.add_committed(counts)
         reporter.note_acknowledged(counts.stored + counts.outdated)
         for phase, seconds in result.phase_seconds.items():
@@ -52,20 +57,16 @@ class Reporting:
             entry.outdated += counts.outdated
             entry.dead_lettered += len(result.bad_lines)
             entry.expected = expected
-        reporter.publish()
 
-    def note_outage(self, outage: Outage) -> None:
-        """Each reason is told once, however many writers meet it."""
-        reporter = self.reporters.get(outage.type_name) if outage.type_name else None
+    def note_outage(self, data_type: DataType | None, reason: str | None) -> None:
+        """With no reason, it is over. Each reason is said once, however many writers meet it."""
         with self._lock:
-            if outage.reason is None:
+            if reason is None:
                 if self._outage_reasons:
-                    self.emit(Notice("The database is back."))
+                    self.say("The database is back.")
                 self._outage_reasons.clear()
-            elif outage.reason not in self._outage_reasons:
-                self._outage_reasons.add(outage.reason)
-                self.emit(Notice(f"Waiting for the database. {outage.reason}"))
-        if reporter and outage.reason:
-            reporter.waiting(Dependency.DATABASE, outage.reason)
-        elif reporter:
-            reporter.reached(Dependency.DATABASE)
+            elif reason not in self._outage_reasons:
+                self._outage_reasons.add(reason)
+                self.say(f"Waiting for the database. {reason}")
+        for reporter in [self.of(data_type)] if data_type else self.reporters.values():
+            reporter.note_outage(Dependency.DATABASE, reason)

@@ -1,4 +1,4 @@
-"""Finds the hourly dumps that are still to be applied.
+"""The server of hourly dumps, and which of them are still awaited.
 
 A 404 means "no change", "not yet made" or "gone", and nothing tells them apart. So an archive that is not
 there is asked for again, until a later dump has existed for hours or a full dump has taken its place.
@@ -6,15 +6,14 @@ there is asked for again, until a later dump has existed for hours or a full dum
 
 import json
 import re
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from urllib.parse import urlencode
 
 from db.mirror import Mirror
-from db.model.data_types import ALL_TYPES
+from db.model.data_types import DataType
 from procs.dumps.download import Url
 from procs.dumps.errors import AccessRefused, NotFound
-from procs.dumps.remote import REQUESTS_AT_ONCE, archive_name, describe
+from procs.dumps.remote import archive_name, describe
 from procs.dumps.sources import Source
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
@@ -43,22 +42,7 @@ class HourlyDumps:
             raise Failure(f"{url} does not name a packet: check METABRAINZ_API_URL.") from None
         return int(number)
 
-    def find(self, mirrors: Mapping[str, Mirror]) -> dict[int, list[Source]]:
-        """The awaited archives that exist now, by packet, oldest first."""
-        asked = sorted((packet, name) for name, mirror in mirrors.items() for packet in mirror.awaited)
-        found: dict[int, list[Source]] = {}
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            looking = [(packet, threads.submit(self._look_for, packet, name)) for packet, name in asked]
-            try:
-                for packet, look in looking:
-                    if source := look.result():
-                        found.setdefault(packet, []).append(source)
-            finally:
-                threads.shutdown(cancel_futures=True)  # a server that fails one would fail thousands
-        return found
-
-    def _look_for(self, packet: int, type_name: str) -> Source | None:
-        data_type = ALL_TYPES[type_name]
+    def look_for(self, packet: int, data_type: DataType) -> Source | None:
         try:
             return describe(self._api / f"json-dumps/json-dump-{packet}/{archive_name(data_type)}", data_type)
         except NotFound:
@@ -73,11 +57,10 @@ def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:
     mirror.last_packet = max(mirror.last_packet, newest)
 
 
-def give_up_on_absent(mirror: Mirror, present: set[int], latest_seen: int, now: float) -> None:
-    """`present` are the packets that have this type's archive; `latest_seen` is the last with any type's."""
-    for packet, overtaken_at in list(mirror.awaited.items()):
-        if packet in present:
-            continue
+def give_up_on_absent(mirror: Mirror, absent: Iterable[int], latest_seen: int, now: float) -> None:
+    """`absent` are the packets without this type's archive; `latest_seen` is the last with any type's."""
+    for packet in mirror.awaited.keys() & set(absent):
+        overtaken_at = mirror.awaited[packet]
         if overtaken_at is not None and now - overtaken_at > _LATE_SECONDS:
             del mirror.awaited[packet]
         elif overtaken_at is None and packet < latest_seen:

@@ -1,151 +1,314 @@
-"""One round of `sync`: the newest full dump for the types that are behind, and then the hourly ones."""
+"""`sync`, round after round: each type's standing says what it lacks, and that is fetched and loaded."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeVar
 
-from db import mirror, ordering, schema
+from db import mirror, schema
 from db.connection import Database
-from db.imports import ledger, pruning
+from db.imports import standing
+from db.imports.standing import Cure, Gap, Standing
 from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, DataType
-from db.model.imports import Import
-from db.model.versions import DumpVersion
+from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import NotFound, NotYet
-from procs.dumps.events import Event, Finished, Notice, Pruned
+from procs.dumps.errors import NotFound, NotYet, TooOld, TryLater
+from procs.dumps.events import Behind, Event, Failed, Finished, Notice
+from procs.dumps.loading.importing import fingerprint, identity, retry_refused
 from procs.dumps.loading.load import Loader
-from procs.dumps.loading.options import LoadOptions
-from procs.dumps.loading.persistence import persist
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror import hourly
-from procs.dumps.remote import archives_in, read_checksums
-from procs.dumps.sources import Source
-from procs.runtime.board import State
+from procs.dumps.options import LoadOptions
+from procs.dumps.remote import RemoteFolder
+from procs.dumps.sources import ImportFiles, Source
+from procs.runtime.board import Dependency, State
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
 
+T = TypeVar("T")
 
-class Round:
+_RETRY_SECONDS = 300  # after a failed round, unless SYNC_INTERVAL is shorter
+_MOST_FAILURES_IN_A_ROW = 3  # then it is the server that fails, and not one type's archive
+
+
+class Sync:
     def __init__(
         self,
         settings: Settings,
         options: LoadOptions,
         database: Database,
         mirrors: dict[str, Mirror],
-        reporting: Reporting,
+        say: Callable[[str], None],
     ) -> None:
         self._settings = settings
         self._options = replace(options, with_catalogue=all(each.with_catalogue for each in mirrors.values()))
         self._database = database
         self._mirrors = mirrors
+        self._failures: list[Failed] = []
+        self.reporting = Reporting([ALL_TYPES[name] for name in mirrors], say)
+
+    def rounds(self) -> Iterator[Iterator[Event]]:
+        """Without end. Take all of a round's events before asking for the next round, which pauses first."""
+        while True:
+            yield self._round()
+            self._options = replace(self._options, rewrite=False, allow_older=False)  # once is what was meant
+            self._database.close()
+            asked = [each.failure.seconds for each in self._failures if isinstance(each.failure, TryLater)]
+            interval = self._settings.sync_interval
+            time.sleep(max(min(interval, _RETRY_SECONDS), *asked) if asked else interval)
+
+    def _round(self) -> Iterator[Event]:
+        self._failures = []
+        loader = Loader(self._settings, self._database, self.reporting, dry_run=self._options.dry_run)
+        with closing(loader):
+            for event in _Round(self._settings, self._options, loader, self._mirrors).run():
+                if isinstance(event, Failed):
+                    self._failures.append(event)
+                yield event
+        self._show_health()
+
+    def _show_health(self) -> None:
+        # A dump that is still being uploaded is ordinary. The alert on a mirror's age covers a stuck one.
+        failures = [each for each in self._failures if not isinstance(each.failure, NotYet)]
+        for name, reporter in self.reporting.reporters.items():
+            own = [each.failure for each in failures if each.data_type in (None, ALL_TYPES[name])]
+            reporter.note_outage(Dependency.DUMP_SERVER, str(own[0]) if own else None)
+            reporter.enter(State.IDLE)
+
+
+class _Round:
+    def __init__(
+        self, settings: Settings, options: LoadOptions, loader: Loader, mirrors: dict[str, Mirror]
+    ) -> None:
+        self._settings = settings
+        self._options = options
+        self._loader = loader
+        self._context = loader.context
+        self._mirrors = mirrors
         self._data_types = [ALL_TYPES[name] for name in mirrors]
-        self._reporting = reporting
-        self._cleanup = ExitStack()
+        self._dumps = Url(settings.musicbrainz_dumps_url, settings.download_timeout)
+        self._latest: DumpVersion | None = None
 
     def run(self) -> Iterator[Event]:
-        """A failure of the full dump does not keep the hourly ones from being applied."""
-        with self._cleanup:
-            for step in (self._full_dump, self._hourly_dumps):
-                try:
-                    yield from step()
-                except Failure as failure:
-                    yield failure
+        """No step's failure keeps the next from being taken."""
+        steps = [self._load_full_dump]
+        if not self._options.dry_run and self._options.limit is None:
+            # Retrying comes first, as it may show that the dump must be read again.
+            steps = [
+                self._retry_refused,
+                self._load_full_dump,
+                self._prune,
+                self._load_hourly_dumps,
+                self._say_what_is_behind,
+            ]
+        for step in steps:
+            try:
+                yield from step()
+            except Failure as failure:
+                yield Failed(failure)
+
+    def _standing(self, data_type: DataType) -> Standing:
         if self._options.dry_run:
-            return
-        for data_type in self._data_types:
-            self._reporting.look(self._database, data_type)
-            self._reporting.enter(data_type, State.IDLE)
+            with self._context.database.reading() as connection:
+                if schema.current_version(connection) < schema.CORE.latest_version:
+                    return standing.of_empty_database(data_type)
+        return self._context.standing(data_type, with_catalogue=self._options.with_catalogue)
+
+    def _gaps(self, data_type: DataType, cure: Cure) -> list[Gap]:
+        return [gap for gap in self._standing(data_type).gaps(self._latest) if gap.cure is cure]
+
+    # The full dump.
 
     @cached_property
-    def _loader(self) -> Loader:
-        """Only a round that has something to load pays for workers. Pruning is ours."""
-        loader = Loader(self._settings, replace(self._options, prune=False), self._reporting)
-        return self._cleanup.enter_context(loader.running())
+    def _folder(self) -> RemoteFolder:
+        return RemoteFolder(self._dumps / str(self._latest))
 
-    def _full_dump(self) -> Iterator[Event]:
-        dumps = Url(self._settings.musicbrainz_dumps_url, self._settings.download_timeout)
+    def _load_full_dump(self) -> Iterator[Event]:
+        dumps = self._dumps
         name = (dumps / "LATEST").read_small().decode("utf-8-sig", errors="replace").strip()
         latest = DumpVersion.from_name(name)
         if not latest or latest.is_hourly:
             raise Failure(f"{dumps / 'LATEST'} does not name a dump: check MUSICBRAINZ_DUMPS_URL.")
-        if behind := [each for each in self._data_types if self._is_behind(each, latest)]:
-            try:
-                sources = archives_in(dumps / name, behind, read_checksums(dumps / name))
-            except (NotFound, UsageError) as failure:
-                raise NotYet(f"The dump {name} is not all there yet, so try again later: {failure}") from None
-            size = size_text(sum(source.size or 0 for source in sources))
-            yield Notice(
-                f"The dump {name} has {size} to download for {', '.join(each.name for each in behind)}."
-            )
-            if not self._options.dry_run:
-                yield from self._loader.load(sources)
-        if self._options.prune and not self._options.dry_run:
-            for data_type in self._data_types:
-                yield from self._prune(data_type, latest, was_behind=data_type in behind)
+        self._latest = latest
 
-    def _is_behind(self, data_type: DataType, latest: DumpVersion) -> bool:
-        with self._database.reading() as connection:
-            if schema.current_version(connection) < schema.CORE.latest_version:
-                return True  # only in a dry run
-            newer = ordering.newer_dump(connection, data_type, self._options.new_origin(latest))
-        if newer:
-            return self._options.allow_older
-        loaded = self._last_dump(data_type)
-        if self._options.rewrite or not (loaded and loaded.dump_version):
-            return True
-        return loaded.dump_version.is_older_than(latest)
-
-    def _last_dump(self, data_type: DataType) -> Import | None:
-        with self._database.reading() as connection:
-            return ledger.last_dump_read(connection, data_type, with_catalogue=self._options.with_catalogue)
-
-    def _prune(self, data_type: DataType, latest: DumpVersion, *, was_behind: bool) -> Iterator[Event]:
-        """Also after a round that was killed between its load and its pruning."""
-        whole = self._last_dump(data_type)
-        if not (whole and whole.dump_version and pruning.is_due(data_type, whole)):
+        types_by_reason = defaultdict(list)
+        for data_type in self._data_types:
+            if reason := self._why_load(data_type):
+                types_by_reason[reason].append(data_type)
+        if not types_by_reason:
             return
-        if (whole.vanished or was_behind) and not whole.dump_version.is_older_than(latest):
-            prune = partial(pruning.prune, self._database, data_type)
-            outcome = persist(prune, self._reporting.note_outage, data_type.name)
-            self._reporting.reporters[data_type.name].report.prune_problem = outcome.problem
-            yield Pruned(data_type, outcome.removed, outcome.problem)
+        for reason, data_types in types_by_reason.items():
+            yield Notice(f"{_names(data_types)}: {reason}.")
+        sources: list[Source] = []
+        folder = _once_uploaded(name, lambda: self._folder)
+        for data_type in (each for data_types in types_by_reason.values() for each in data_types):
+            try:
+                sources.append(self._worth_reading(_once_uploaded(name, partial(folder.archive, data_type))))
+            except Failure as failure:
+                yield Failed(failure, data_type)
+        if not sources:
+            return
+        size = size_text(sum(source.size or 0 for source in sources))
+        yield Notice(
+            f"The dump {name} has {size} to download for {_names([each.data_type for each in sources])}."
+        )
+        if not self._options.dry_run:
+            yield from self._loader.announce_disk(sources, self._options)
+            yield from self._loader.load(sources, self._options)
 
-    def _hourly_dumps(self) -> Iterator[Event]:
-        if not self._settings.metabrainz_token or self._options.limit is not None or self._options.dry_run:
+    def _why_load(self, data_type: DataType) -> str | None:
+        current = self._standing(data_type)
+        if is_older(self._latest, current.newest_sound):
+            return "it goes back, as --allow-older asks" if self._options.allow_older else None
+        for gap in current.gaps(self._latest):
+            if gap.cure is Cure.READ_DUMP:
+                return gap.reason
+            if (
+                gap.cure is Cure.OTHER_ARCHIVE
+                and gap.entry == current.last_read
+                and self._is_replaced(gap, data_type)
+            ):
+                return f"{gap.reason}, and its archive has been replaced"
+        return "it is written again, as --rewrite asks" if self._options.rewrite else None
+
+    def _is_replaced(self, gap: Gap, data_type: DataType) -> bool:
+        assert gap.entry
+        with suppress(Failure):
+            files = ImportFiles(data_type, [self._folder.archive(data_type)])
+            return identity(files, self._options) != gap.entry.source
+        return False
+
+    def _worth_reading(self, source: Source) -> Source:
+        reason = self._standing(source.data_type).why_not_read_again(fingerprint(source))
+        if reason and not self._options.rewrite:
+            raise Failure(
+                f"{reason.rstrip('.')}. That happened twice, so it is tried once a day until it changes."
+            )
+        return source
+
+    def _retry_refused(self) -> Iterator[Event]:
+        for data_type in self._data_types:
+            for gap in self._gaps(data_type, Cure.RETRY_REFUSED):
+                assert gap.entry
+                counts = retry_refused(self._context, data_type, gap.entry)
+                if counts.handled:
+                    yield Finished(data_type, counts.handled, gap.entry.key, counts=counts, entry=gap.entry)
+
+    def _prune(self) -> Iterator[Event]:
+        """Also after a round that was killed between its load and its pruning."""
+        if self._options.prune:
+            for data_type in self._data_types:
+                whole = self._standing(data_type).awaits_pruning
+                if whole and whole.dump_version:  # what a user has loaded by hand is theirs to prune
+                    yield from self._loader.prune(data_type, whole)
+
+    # The hourly dumps.
+
+    def _load_hourly_dumps(self) -> Iterator[Event]:
+        if not self._settings.metabrainz_token:
             return
         server = hourly.HourlyDumps(self._settings)
         newest = server.newest_packet()
-        following = {}
+        wanted: dict[int, list[DataType]] = defaultdict(list)
+        repeated: set[int] = set()
         for data_type in self._data_types:
-            loaded = self._last_dump(data_type)
-            if loaded and loaded.dump_version and loaded.dump_version.sequence is not None:
-                following[data_type.name] = self._mirrors[data_type.name]
-                hourly.await_packets(following[data_type.name], loaded.dump_version.sequence, newest)
-        found = server.find(following)
-        for name, each in following.items():
-            present = {
-                packet for packet in found for source in found[packet] if source.data_type.name == name
-            }
-            hourly.give_up_on_absent(each, present, max(found, default=0), time.time())
+            new, again = self._packets_for(data_type, newest)
+            repeated |= again
+            for packet in new | again:
+                wanted[packet].append(data_type)
         self._save()
-        failed: set[DataType] = set()
-        for packet, sources in found.items():
-            yield from self._apply(packet, [each for each in sources if each.data_type not in failed], failed)
 
-    def _apply(self, packet: int, sources: list[Source], failed: set[DataType]) -> Iterator[Event]:
-        """A type whose archive fails takes no later one in this round, so that they stay in order."""
-        failed.update(source.data_type for source in sources)
-        for event in self._loader.load(sources, announces_disk=False):
-            if isinstance(event, Finished):
-                failed.discard(event.data_type)
-                del self._mirrors[event.data_type.name].awaited[packet]
-            yield event
+        absent: dict[DataType, list[int]] = defaultdict(list)
+        unreachable: set[DataType] = set()
+        latest_seen = failures_in_a_row = 0
+        for packet in sorted(wanted):
+            sources = []
+            for data_type in wanted[packet]:
+                if data_type in unreachable or failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                    continue
+                try:
+                    source = server.look_for(packet, data_type)
+                except Failure as failure:
+                    unreachable.add(data_type)
+                    failures_in_a_row += 1
+                    yield Failed(failure, data_type if failures_in_a_row < _MOST_FAILURES_IN_A_ROW else None)
+                    continue
+                failures_in_a_row = 0
+                if source:
+                    sources.append(source)
+                else:
+                    absent[data_type].append(packet)
+            if sources:
+                latest_seen = packet
+                yield from self._apply(packet, sources, rewrite=packet in repeated)
+        for data_type, packets in absent.items():
+            hourly.give_up_on_absent(self._mirrors[data_type.name], packets, latest_seen, time.time())
+        self._save()
+
+    def _packets_for(self, data_type: DataType, newest: int) -> tuple[set[int], set[int]]:
+        """Those that are awaited, and those that must be applied again."""
+        current, own = self._standing(data_type), self._mirrors[data_type.name]
+        if current.last_packet_included is None:
+            return set(), set()
+        hourly.await_packets(own, current.last_packet_included, newest)
+
+        def is_current(packet: int) -> bool:
+            """A full dump that is half stored has made those before it useless."""
+            return not is_older(DumpVersion(packet, is_hourly=True), current.newest_begun)
+
+        again = [gap.packet for gap in current.gaps() if gap.cure is Cure.APPLY_HOURLY]
+        return set(filter(is_current, own.awaited)), set(filter(is_current, again))
+
+    def _apply(self, packet: int, sources: list[Source], *, rewrite: bool) -> Iterator[Event]:
+        """One that fails stays awaited. Applied after later ones, it undoes nothing of theirs."""
+        options = replace(self._options, rewrite=rewrite, allow_older=False)
+        for event in self._loader.load(sources, options):
+            is_overtaken = isinstance(event, Failed) and isinstance(event.failure, TooOld)
+            if isinstance(event, Finished) or is_overtaken:
+                assert isinstance(event, Finished | Failed) and event.data_type
+                self._mirrors[event.data_type.name].awaited.pop(packet, None)
+            if not is_overtaken:
+                yield event
         self._save()
 
     def _save(self) -> None:
-        with self._database.writing() as connection:
-            mirror.write(connection, self._mirrors)
+        def save() -> None:
+            with self._context.database.writing() as connection:
+                mirror.write(connection, self._mirrors)
+
+        self._context.reporting.retrying(save)
+
+    # The outcome.
+
+    def _say_what_is_behind(self) -> Iterator[Event]:
+        for data_type in self._data_types:
+            current = self._standing(data_type)
+            if gaps := current.gaps(self._latest):
+                yield Behind(data_type, f"{gaps[0].reason}. {self._advice(gaps[0], current)}")
+
+    def _advice(self, gap: Gap, current: Standing) -> str:
+        if gap.cure is Cure.READ_DUMP and is_older(self._latest, current.newest_sound):
+            return f"The server has only {self._latest}: load the newer dump, or add --allow-older."
+        if gap.cure is Cure.APPLY_HOURLY and not self._settings.metabrainz_token:
+            return "Set METABRAINZ_TOKEN, or wait for the next full dump."
+        if gap.cure is Cure.RETRY_REFUSED:
+            return "Mend the cause, and the next sync stores them without a download."
+        return (
+            "A later dump may mend that." if gap.cure is Cure.OTHER_ARCHIVE else "The next sync tries again."
+        )
+
+
+def _once_uploaded(name: str, fetch: Callable[[], T]) -> T:
+    try:
+        return fetch()
+    except (NotFound, UsageError) as failure:
+        raise NotYet(f"The dump {name} is not all there yet, so try again later: {failure}") from None
+
+
+def _names(data_types: list[DataType]) -> str:
+    return ", ".join(each.name for each in data_types)

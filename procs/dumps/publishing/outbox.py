@@ -10,20 +10,19 @@ from typing import NamedTuple
 
 from db.model.envelopes import Origin
 from db.model.messages import probable_mbid
-from db.retrying import Backoff
+from db.retrying import Retry
 from procs.broker import headers
 from procs.broker.connection import LARGEST_BODY, connect
 from procs.broker.errors import BrokerUnavailable
 from procs.broker.publisher import Publisher, persistent
-from procs.broker.reconnecting import reconnecting
 from procs.broker.topology import Topology, declare, look_at
-from procs.dumps.reader import BadLine
+from procs.dumps.lines import BadLine
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 
 _PATIENCE_SECONDS = 600
 _CONFIRM_SECONDS = 120
-_CONSIGNMENTS_IN_FLIGHT = 4
+_BATCHES_IN_FLIGHT = 4
 
 
 class Line(NamedTuple):
@@ -32,7 +31,7 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Consignment:
+class MessageBatch:
     """Messages that are sent, and confirmed, together."""
 
     lines: list[Line]
@@ -52,7 +51,7 @@ class Outbox:
         self._max_backlog = max_backlog
         self._say = say
         self._connection = AsyncExitStack()
-        self._unconfirmed: deque[Consignment] = deque()
+        self._unconfirmed: deque[MessageBatch] = deque()
         self._largest = LARGEST_BODY
         self._room = 0  # messages that we may send before looking at the backlog again
 
@@ -67,31 +66,30 @@ class Outbox:
     async def __aexit__(self, *_error: object) -> None:
         await self._connection.aclose()
 
-    async def send(self, consignment: Consignment) -> None:
-        self._unconfirmed.append(consignment)
-        await self.wait_for_confirmations(leave=_CONSIGNMENTS_IN_FLIGHT)
+    async def send(self, batch: MessageBatch) -> None:
+        self._unconfirmed.append(batch)
+        await self.wait_for_confirmations(leave=_BATCHES_IN_FLIGHT)
 
     async def wait_for_confirmations(self, leave: int = 0) -> None:
-        """Return when no more than that many consignments are unconfirmed."""
+        """Return when no more than that many batches are unconfirmed."""
         has_failed = has_said = False
 
         async def attempt() -> None:
-            if has_failed:
-                await self._connect()
-            await self._advance(leave)
-
-        def on_failure(failure: BrokerUnavailable, backoff: Backoff) -> None:
             nonlocal has_failed, has_said
-            has_failed = True
-            if limit := re.search(r"larger than (?:configured )?max size (\d+)", str(failure)):
-                self._largest = int(limit[1])
-            elif backoff.seconds > _PATIENCE_SECONDS:
-                raise failure
-            elif not has_said:
-                has_said = True
-                self._say(f"{self._topology.type_name}: waiting for the broker. {failure}")
+            try:
+                if has_failed:
+                    await self._connect()
+                await self._advance(leave)
+            except BrokerUnavailable as failure:
+                has_failed = True
+                if limit := re.search(r"larger than (?:configured )?max size (\d+)", str(failure)):
+                    self._largest = int(limit[1])
+                elif not has_said:
+                    has_said = True
+                    self._say(f"{self._topology.type_name}: waiting for the broker. {failure}")
+                raise
 
-        await reconnecting(attempt, on_failure)
+        await Retry(BrokerUnavailable, _PATIENCE_SECONDS).call_async(attempt, asyncio.sleep)
 
     async def _connect(self) -> None:
         await self._connection.aclose()
@@ -101,38 +99,36 @@ class Outbox:
         if not declared.bound:
             raise Failure(f"Messages would not reach {self._topology.queue}. {'; '.join(declared.problems)}")
         self._publisher = await Publisher.open(self._broker)
-        for consignment in self._unconfirmed:
-            consignment.sent_up_to = None
+        for batch in self._unconfirmed:
+            batch.sent_up_to = None
 
     async def _advance(self, leave: int) -> None:
-        for consignment in self._unconfirmed:
-            if consignment.sent_up_to is None:
-                await self._wait_for_room(len(consignment.lines))
-                self._publish(consignment)
+        for batch in self._unconfirmed:
+            if batch.sent_up_to is None:
+                await self._wait_for_room(len(batch.lines))
+                self._publish(batch)
         while len(self._unconfirmed) > leave:
             await self._confirmation(self._unconfirmed[0])
             self._unconfirmed.popleft()
 
-    def _publish(self, consignment: Consignment) -> None:
-        for line in consignment.lines:
+    def _publish(self, batch: MessageBatch) -> None:
+        for line in batch.lines:
             if len(line.body) > self._largest:
                 problem = f"its {len(line.body):,} bytes are too large for the broker"
                 reason = f"{problem}: raise max_message_size, now {self._largest:,}"
-                consignment.on_too_large(BadLine(line.number, reason, probable_mbid(line.body)))
-        consignment.lines = [line for line in consignment.lines if len(line.body) <= self._largest]
+                batch.on_too_large(BadLine(line.number, reason, probable_mbid(line.body)))
+        batch.lines = [line for line in batch.lines if len(line.body) <= self._largest]
 
-        common = headers.origin_headers(consignment.origin)
-        if consignment.was_sent_before:
+        common = headers.origin_headers(batch.origin)
+        if batch.was_sent_before:
             common[headers.RESENT] = True
-        consignment.was_sent_before = True
+        batch.was_sent_before = True
         usual = persistent(common)
-        properties = (
-            persistent(common | {headers.EXPECTED: consignment.expected}) if consignment.expected else usual
-        )
-        for line in consignment.lines:
+        properties = persistent(common | {headers.EXPECTED: batch.expected}) if batch.expected else usual
+        for line in batch.lines:
             self._publisher.publish(self._topology.exchange, line.body, properties)
             properties = usual
-        consignment.sent_up_to = self._publisher.published
+        batch.sent_up_to = self._publisher.published
 
     async def _wait_for_room(self, wanted: int) -> None:
         paused = False
@@ -149,13 +145,13 @@ class Outbox:
                 await asyncio.sleep(0.25)
         self._room -= wanted
 
-    async def _confirmation(self, consignment: Consignment) -> None:
+    async def _confirmation(self, batch: MessageBatch) -> None:
         """Waits out an alarm. Any other long silence means that the queue is down."""
         silence, announced = 0, False
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    return await self._publisher.confirmed(consignment.sent_up_to)
+                    return await self._publisher.confirmed(batch.sent_up_to)
             silence = 0 if (alarm := self._broker.blocked_by) else silence + 1
             if silence > _CONFIRM_SECONDS:
                 raise BrokerUnavailable(f"RabbitMQ confirms nothing for {self._topology.queue}: is it down?")

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from procs.parent.monitor import Monitor
-from procs.parent.status import Status
-from procs.parent.watched import RestartKind, Watched
+from procs.parent.observation import Observation, RestartKind
+from procs.parent.status import Status, describe
 from procs.runtime.board import WRITE_SECONDS_BUCKETS, Dependency, Phase, Report, State
 from procs.runtime.logs import dropped_log_lines
 
@@ -57,10 +57,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         families = _empty_families()
         durations = HistogramMetricFamily(f"{PREFIX}write_duration_seconds", "Time a batch.", labels=["type"])
-        for name, status in self._monitor.statuses().items():
-            child = self._monitor.children[name]
-            report = child.slot.read()
-            for sample in self._samples(child, report, status):
+        for seen in self._monitor.observations():
+            name, report = seen.name, seen.report
+            for sample in self._samples(seen):
                 if sample.value is not None:
                     family = families[sample.series]
                     full_name = family.name + ("_total" if family.type == "counter" else "")
@@ -72,18 +71,20 @@ class Metrics(Collector):
         explanation = "Lines of the parent process that nobody read in time."
         yield CounterMetricFamily(f"{PREFIX}parent_dropped_log_lines", explanation, dropped_log_lines())
 
-    def _samples(self, child: Watched, report: Report, status: Status) -> Iterator[_Sample]:
-        tally = report.tally
+    def _samples(self, seen: Observation) -> Iterator[_Sample]:
+        report, tally, status = seen.report, seen.report.tally, describe(seen)
         for outcome in _OUTCOMES:
             yield _Sample("records", getattr(status, outcome), {"outcome": outcome})
         yield _Sample("skipped_items", status.skipped)
         for phase in Phase:
             yield _Sample("phase_seconds", tally.phase_seconds.get(phase, 0), {"phase": phase})
         for kind in RestartKind:
-            yield _Sample("restarts", child.restart_counts[kind], {"reason": kind})
+            yield _Sample(
+                "restarts", seen.consumer.restart_counts[kind] if seen.consumer else 0, {"reason": kind}
+            )
         yield _Sample("dropped_log_lines", tally.dropped_log_lines)
         yield _Sample("last_commit_timestamp_seconds", tally.last_commit_time)
-        servers = [Dependency.DATABASE, Dependency.BROKER] if child.has_queue else [Dependency.DATABASE]
+        servers = [Dependency.DATABASE, Dependency.BROKER] if seen.consumer else [Dependency.DATABASE]
         for server in servers:
             yield _Sample("dependency_up", self._is_up(server, report, status), {"dependency": server})
         if status.dump:

@@ -3,14 +3,13 @@
 import pytest
 
 from db import indexes, schema
-from db.lease import HolderKind, Lease
+from db.lease import Holder, HolderKind, Lease
 from db.model.data_types import RELEASES
 from db.model.envelopes import Batch, Origin
 from db.writer import WriteOptions
 from procs.dumps.translate import translator
-from procs.ingest.ingest import Ingest, Job
+from procs.ingest.ingest import Ingest, Job, Meter
 from tests.support.messages import encode, mbid
-from tests.support.storage import Meter
 
 
 def line(number):
@@ -22,7 +21,7 @@ def test_a_batch_that_is_retried_after_an_outage_searches_no_table(storage, was_
     site = storage.site
     schema.migrate(storage.database, schema.CATALOGUE)
     lease = Lease(RELEASES, HolderKind.LOAD)
-    lease.claim(storage.database)
+    lease.claim(storage.database, Holder())
     options = WriteOptions(children_began_empty=indexes.prepare_for_load(storage.database, RELEASES))
     ingest = site.closing(Ingest(storage.pool, lease, options))
     site.sql(

@@ -97,6 +97,7 @@ class Imports(RuleBasedStateMachine):
         self.hourly = {}  # by MBID, the newest hourly dump that brought it
         self.last_arrival = {}  # by MBID
         self.last_full = None  # when it began, and whether it was whole
+        self.last_full_is_named = False  # or else it may be older than any that was
         self.letters = []
         self.last_batch = None
 
@@ -131,7 +132,7 @@ class Imports(RuleBasedStateMachine):
             self.newest_full = max(self.newest_full, sequence)
 
         def wins(message):
-            return not is_outdated and self.hourly.get(message["id"], 0) <= sequence
+            return not is_outdated and not self.is_overtaken(message, sequence)
 
         self.deliver(arrived, headers, wins, is_seen=not is_outdated)
         if is_resent:
@@ -139,7 +140,7 @@ class Imports(RuleBasedStateMachine):
         if ends:
             self.end(len(messages), headers)
             if not is_outdated:
-                self.last_full = (began, not lost)
+                self.last_full, self.last_full_is_named = (began, not lost), True
                 if not lost:
                     self.hourly = {key: newest for key, newest in self.hourly.items() if newest > sequence}
 
@@ -152,9 +153,7 @@ class Imports(RuleBasedStateMachine):
             origin(f"k{next(self.keys)}", f"json-dump-{sequence}"),
             sequence <= self.newest_full,
         )
-        winners = [
-            each for each in messages if not is_outdated and self.hourly.get(each["id"], 0) <= sequence
-        ]
+        winners = [each for each in messages if not is_outdated and not self.is_overtaken(each, sequence)]
         self.deliver(messages, headers, winners.__contains__, is_seen=not is_outdated)
         self.hourly |= {each["id"]: sequence for each in winners}
         self.end(len(messages), headers)
@@ -168,7 +167,7 @@ class Imports(RuleBasedStateMachine):
         is_full = 2 * len(messages) >= len(self.site.model.latest[KIND])
         self.end(len(messages), None)
         if is_full:
-            self.last_full = (began, not lost)
+            self.last_full, self.last_full_is_named = (began, not lost), False
 
     @rule(messages=st.lists(some_records(NUMBERS), min_size=1, max_size=2, unique_by=lambda each: each["id"]))
     def update(self, messages):
@@ -217,7 +216,7 @@ class Imports(RuleBasedStateMachine):
     @rule()
     def prune(self):
         latest, vanished = self.site.model.latest[KIND], []
-        if self.last_full and self.last_full[1]:
+        if self.last_full and self.last_full[1] and (self.last_full_is_named or not self.newest_full):
             vanished = [
                 k for k in latest if self.last_arrival[k] <= self.last_full[0] and k not in self.hourly
             ]
@@ -228,6 +227,9 @@ class Imports(RuleBasedStateMachine):
     @invariant()
     def tables_are_exact(self):
         assert not self.site.model.differences(self.connection)
+
+    def is_overtaken(self, message, sequence):
+        return self.hourly.get(message["id"], 0) > sequence and message["id"] in self.site.model.latest[KIND]
 
     def deliver(self, messages, headers, wins=lambda _: True, *, is_seen=True, redelivered=False):
         if not messages:

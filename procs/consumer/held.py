@@ -1,25 +1,24 @@
-"""Sets refused messages aside. They wait in the database until the broker has confirmed their dead letters.
-
-They go over a connection of their own, because under a memory alarm the broker blocks whoever publishes.
-"""
+"""Messages that wait in the database: refused ones on their way out, and returned ones on their way in."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from db import held
+from db.errors import DatabaseUnavailable
 from db.held import Held, Purpose
-from db.model.envelopes import Position
-from db.retrying import Backoff
+from db.model.envelopes import BadMessage, Position
+from db.model.messages import probable_mbid
+from db.retrying import Retry
 from procs.broker.connection import Broker, connect
 from procs.broker.errors import BrokerUnavailable
 from procs.broker.headers import reason_of, refusal_headers
 from procs.broker.publisher import Publisher, persistent
-from procs.broker.reconnecting import reconnecting
 from procs.broker.topology import Topology, declare, look_at
-from procs.consumer.storage import Storage
-from procs.consumer.subscription import Delivery
+from procs.consumer.storage import OnFailure, Stopping, Storage
+from procs.consumer.subscription import Delivery, DeliveryReader, Inbox, identify
 from procs.runtime.board import Dependency
 from procs.runtime.logs import log
 from procs.runtime.reporter import Reporter
@@ -29,9 +28,17 @@ _PAGE_LETTERS = 2000
 _SLOW_SECONDS = 2
 # Kept beside the headers while a letter is held, for the counters. It is not sent.
 _MBID = "mbid"
+# How many are tried together, by the number of deaths so far. Past the end, the first one is refused.
+_TRIED_TOGETHER = (2000, 40, 1, 1, 1)
+Store = Callable[[Sequence[Delivery], OnFailure], Awaitable[int]]
 
 
 class DeadLetters:
+    """Sets refused messages aside. They are held until the broker has confirmed their dead letters.
+
+    They go over a connection of their own, because under a memory alarm the broker blocks whoever publishes.
+    """
+
     def __init__(self, settings: Settings, topology: Topology, storage: Storage, reporter: Reporter) -> None:
         self._settings = settings
         self._topology = topology
@@ -70,7 +77,9 @@ class DeadLetters:
     async def forward(self) -> None:
         """Runs for as long as the consumer holds its type."""
         try:
-            await reconnecting(self._connect_and_forward, self._report_failure)
+            await Retry(BrokerUnavailable, tell=self._report_outage).call_async(
+                self._connect_and_forward, asyncio.sleep
+            )
         finally:
             self._reporter.report.waiting_for.pop(Dependency.DEAD_LETTER_QUEUE, None)
 
@@ -80,9 +89,9 @@ class DeadLetters:
             self.drained.clear()
             self._added.set()
 
-    def _report_failure(self, failure: BrokerUnavailable, backoff: Backoff) -> None:
-        if self.waiting and backoff.is_outage(failure):  # the first may only be a deleted queue
-            self._reporter.waiting(Dependency.DEAD_LETTER_QUEUE, failure)
+    def _report_outage(self, reason: str | None) -> None:
+        if self.waiting:
+            self._reporter.note_outage(Dependency.DEAD_LETTER_QUEUE, reason)
 
     async def _connect_and_forward(self) -> None:
         await self._added.wait()
@@ -123,3 +132,77 @@ class DeadLetters:
     def _report_slowness(self, broker: Broker) -> None:
         cause = f"it blocks publishers: {broker.blocked_by}" if broker.blocked_by else "no confirmation yet"
         self._reporter.waiting(Dependency.DEAD_LETTER_QUEUE, f"RabbitMQ is not taking dead letters ({cause})")
+
+
+class Returned:
+    """Messages that the broker has taken back several times. One of them may be what kills the consumer.
+
+    They are moved into the database unread, and written from there in their order. Each death is counted, and
+    makes the next try smaller, until the deadly message stands alone and is refused without being read.
+    """
+
+    def __init__(self, storage: Storage, store: Store, reporter: Reporter) -> None:
+        self._storage = storage
+        self._store = store
+        self._reporter = reporter
+        self.waiting = 0
+
+    async def resume(self) -> None:
+        """Take up those that an earlier consumer left."""
+        count = partial(held.count, data_type=self._storage.data_type, purpose=Purpose.RETURNED)
+        self.waiting = await self._storage.write(count)
+
+    async def add(self, deliveries: Sequence[Delivery]) -> None:
+        """They may then be acknowledged. Nothing that came after them may be written before `write_all`."""
+        messages = [delivery.as_held() for delivery in deliveries]
+        data_type = self._storage.data_type
+        await self._storage.write(
+            lambda connection: held.add(connection, data_type, Purpose.RETURNED, messages)
+        )
+        self.waiting += len(messages)
+
+    async def write_all(self) -> None:
+        most = _TRIED_TOGETHER[0]
+        while self.waiting:
+            if self._storage.stopping.is_set():
+                raise Stopping
+            read = partial(
+                held.oldest, data_type=self._storage.data_type, purpose=Purpose.RETURNED, most=most
+            )
+            messages = await self._storage.write(read)
+            if not messages:
+                self.waiting = 0
+                return
+            deaths = messages[0].deaths
+            is_deadly = deaths >= len(_TRIED_TOGETHER)
+            most = 1 if is_deadly else _TRIED_TOGETHER[deaths]
+            await self._write(messages[:most], is_deadly=is_deadly)
+            self.waiting = max(self.waiting - len(messages[:most]), 1)  # only an empty read ends it
+            most = min(most * 2, _TRIED_TOGETHER[0])
+
+    async def _write(self, messages: Sequence[Held], *, is_deadly: bool) -> None:
+        await self._storage.write(partial(held.add_deaths, messages=messages, deaths=1))
+        inbox = Inbox(len(messages), flush_interval=0)
+        reader = DeliveryReader()
+        for message in messages:
+            delivery = reader.read(0, True, message.headers, message.body)
+            if is_deadly:
+                delivery.refusal = BadMessage("its consumer died each time it was delivered")
+                delivery.mbid = probable_mbid(message.body)
+            else:
+                identify(delivery)
+            inbox.add(delivery)
+
+        done = 0
+        while inbox:
+            batch = inbox.take()
+            stored = await self._store(batch, partial(self._take_back_death, messages))
+            await self._storage.write(partial(held.remove, messages=messages[done : done + len(batch)]))
+            self._reporter.note_acknowledged(stored)
+            done += len(batch)
+
+    async def _take_back_death(self, messages: Sequence[Held]) -> None:
+        """The consumer has lived to see the database fail, so a restart now is not these messages' doing."""
+        take_back = partial(held.add_deaths, messages=messages, deaths=0)
+        with suppress(DatabaseUnavailable):
+            await self._storage.run(partial(self._storage.write_now, take_back))
