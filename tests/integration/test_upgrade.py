@@ -1,10 +1,13 @@
 """What an earlier release really wrote opens whole: its database, queues, dead letters and `local` folder."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 from procs.runtime.settings import load_settings
+from tests.support.catalogue_model import CatalogueModel
+from tests.support.dump_server import TOKEN
 from tests.support.dumps import write_dump
 from tests.support.local import Local
 from tests.support.messages import encode, extraction_complete, record, records
@@ -14,7 +17,7 @@ from tests.support.site import ROOT, Site
 from tests.support.waiting import eventually
 from tests.support.workload import generate, next_dump
 
-SCHEMA_2 = "7ec7e61"
+SCHEMA_2, SCHEMA_3 = "7ec7e61", "4fb98fc"
 ROWS = "SELECT mbid, created_at, updated_at FROM musicbrainz.releases ORDER BY 1"
 
 
@@ -83,3 +86,28 @@ def test_what_schema_version_2_left_opens_whole(tmp_path, programs):
         assert local.command("verify").returncode == 0
         older = write_dump(tmp_path / "20261226-001001", {"labels": [record(1, name="older")]})
         assert "older than 20261230-001001" in local.command("load", older).stderr
+
+
+def test_a_mirror_that_schema_version_3_left_opens_whole_and_only_what_it_lacks_is_fetched(
+    site, server, editions, tmp_path
+):
+    earlier, model = check_out(SCHEMA_3, tmp_path / "earlier"), CatalogueModel()
+    shutil.copytree(editions[0], server.full / editions[0].name)
+    (server.full / "LATEST").write_text(editions[0].name)
+    editions.content[1].write_hourly(server.hourly, editions.content[0], 190_001)
+    server.last_packet = 190_001
+    site.environment["METABRAINZ_TOKEN"] = TOKEN
+    program, *arguments = earlier["program"]
+    site.command(*arguments, "sync", program=program, PYTHONPATH=earlier["PYTHONPATH"])
+    assert site.value("SELECT max(version) FROM musicbrainz.ingest_migrations") == 3
+    site.sql("TRUNCATE musicbrainz.labels")
+    releases = site.sql(ROWS)
+    server.downloads()
+
+    site.command("sync")
+    assert {each.path.rpartition("/")[2] for each in server.downloads()} == {"label.tar.xz"}
+    for edition in editions.content[:2]:
+        model.read_edition(edition)
+    with site.connect() as connection:
+        assert (model.differences(connection), site.sql(ROWS)) == ([], releases)
+    assert "up to date" in site.command("sync").stdout

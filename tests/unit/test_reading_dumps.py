@@ -246,3 +246,19 @@ def test_one_dump_is_the_same_by_its_folder_and_by_its_archive():
     by_archive = DumpVersion(7, packed_at=by_folder.started_at.replace(hour=20))
     assert not by_folder.is_older_than(by_archive) and not by_archive.is_older_than(by_folder)
     assert before.is_older_than(by_archive) and not by_archive.is_older_than(before)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        (f'{{"area": {{"id": "{mbid(2)}"}}, "id": "{mbid(1)}", "name": "cut sho', 1),
+        (f'{{"area": {{"id": "{mbid(2)}"}}, "name": "cut sho', None),
+        (f'{{"name": "\\"id\\": \\"{mbid(2)}\\" }}", "id": "{mbid(1)}", "sort-name": 5}}', 1),
+        (f'{{"id": "{mbid(2)}"}}, "name": "the second half"}}', None),
+        (f'{{"id": "{mbid(1)}", "name": "run toge{{"id": "{mbid(2)}", "name": "ther"}}', None),
+    ],
+)
+def test_a_bad_line_is_named_only_by_its_own_mbid(tmp_path, line, named):
+    (tmp_path / "artist.jsonl").write_bytes(LINES + b"\n" + line.encode())
+    _, [bad] = read_source(*find_sources([str(tmp_path)], EVERYTHING).sources)
+    assert bad.mbid == (named and mbid(named))
