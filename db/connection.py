@@ -16,7 +16,7 @@ from psycopg.adapt import Dumper
 from psycopg.types.numeric import FloatLoader
 from psycopg.types.string import TextLoader
 
-from db.errors import CANCELLED, DatabaseUnavailable, TimedOut, classify
+from db.errors import CANCELLED, DatabaseUnavailable, NeedsPerson, TimedOut, classify
 
 _CHECK_SECONDS = 0.25
 # How long the server has to answer a cancellation before the connection is cut.
@@ -101,6 +101,14 @@ def has_rows(connection: Connection, table: object) -> bool:
     return bool(one_value(connection, f"SELECT EXISTS (SELECT FROM {table})"))
 
 
+def _reaches_primary(parameters: dict[str, Any]) -> bool:
+    """If so, it has been made read-only on purpose. A standby may yet be promoted."""
+    to_primary: dict[str, Any] = parameters | {"target_session_attrs": "primary"}
+    with suppress(psycopg.Error), psycopg.connect(**to_primary):
+        return True
+    return False
+
+
 class Database:
     """Used by one thread at a time, but for `interrupt`. Every failure leaves it as DatabaseUnavailable."""
 
@@ -113,7 +121,8 @@ class Database:
         self._statement_timeout = math.inf  # the role's own
         self._common_settings = ""
         self.opening_statement = ""  # for the start of each transaction
-        self._is_interrupted = self._is_in_use = False
+        self._is_interrupted = False
+        self._in_use = threading.RLock()
 
     @property
     def is_open(self) -> bool:
@@ -127,7 +136,7 @@ class Database:
     @contextmanager
     def connected(self, seconds: float | None = None) -> Iterator[Connection]:
         """For statements outside a transaction. The block has that long, or else the usual timeout."""
-        self._is_in_use = True
+        self._in_use.acquire()
         try:
             with self._classified():
                 connection = self._connection or self._connect(seconds or self._timeout)
@@ -139,9 +148,9 @@ class Database:
                 self.close()
             raise
         finally:
-            self._is_in_use = False
             if self._deadline:
                 self._deadline.clear()
+            self._in_use.release()
 
     @contextmanager
     def writing(self, tables: Iterable[object] = (), *, is_chore: bool = False) -> Iterator[Connection]:
@@ -202,8 +211,13 @@ class Database:
     def abandon(self) -> None:
         """Close it from any thread. If it is in use, its work is cancelled, and it is closed by that."""
         self.interrupt()
-        if not self._is_in_use:
+        self.close_if_idle()
+
+    def close_if_idle(self) -> None:
+        """From any thread. It opens again when it is next used."""
+        if self._in_use.acquire(blocking=False):
             self.close()
+            self._in_use.release()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -251,7 +265,13 @@ class Database:
         }
         parameters: dict[str, Any] = defaults | address.parameters | {"client_encoding": "UTF8"}
         # Older PgBouncers lose prepared statements.
-        connection = psycopg.connect(**parameters, autocommit=True, prepare_threshold=None)
+        try:
+            connection = psycopg.connect(**parameters, autocommit=True, prepare_threshold=None)
+        except psycopg.OperationalError as error:
+            if "session is read-only" in str(error) and _reaches_primary(parameters):
+                cure = "reset default_transaction_read_only for our role and database"
+                raise NeedsPerson(f"PostgreSQL: the session is read-only ({cure})") from None
+            raise
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         connection.adapters.register_dumper(bytes, _Utf8Dumper)
         connection.adapters.register_loader("uuid", TextLoader)

@@ -1,5 +1,6 @@
 """The failures of PostgreSQL and of other servers, each in a class that says what the caller must do."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,8 @@ class Outage(Exception):
     quiet_seconds = 0.0  # a first failure, and those that follow within this time, are not worth telling of
     retry_after = 0.0  # how long the server has asked us to wait
     was_connected = False  # for the whole try, so a long one shows that the last outage was over
+    # After how long a run of these shows that only a person can mend it. A service waits for that person.
+    hopeless_after = math.inf
 
 
 class DatabaseUnavailable(Outage):
@@ -29,6 +32,12 @@ class Contention(DatabaseUnavailable):
     may_have_committed = False
     longest_delay = 0.2
     quiet_seconds = 3.0
+
+
+class NeedsPerson(DatabaseUnavailable):
+    """Tell someone: a privilege, a setting or a table is not as it must be."""
+
+    hopeless_after = 0.0
 
 
 class TooManyConnections(DatabaseUnavailable):
@@ -56,6 +65,7 @@ class WriteFailed(DatabaseUnavailable):
     """Find out whose fault it is: a record can cause this, but so can the database."""
 
     may_have_committed = False
+    hopeless_after = 2.0
 
     def __init__(self, problem: str, advice: str, signature: Signature, row: Sequence[Any] = ()) -> None:
         super().__init__(f"PostgreSQL: {problem} ({advice})")
@@ -66,6 +76,8 @@ class WriteFailed(DatabaseUnavailable):
 
 class TimedOut(WriteFailed):
     """Write less at a time."""
+
+    hopeless_after = math.inf
 
     def __init__(self, limit_name: str, seconds: float) -> None:
         problem = f"a write took longer than {limit_name}, {seconds:g} s"
@@ -78,7 +90,17 @@ DUPLICATE_KEY = "23505"
 _CONTENTION = ("40001", "40P01", "55P03")
 # Connections, transaction state, logins, resources, the catalog, the operator, and corruption.
 _NEVER_A_RECORD = ("08", "25", "28", "3D", "3F", "42", "53", "55", "57", "58", "F0", "XX001", "XX002")
+# Of those: logins, the catalog, privileges, a full disk, a configured limit, a missing key, and corruption.
+_NEEDS_PERSON = ("28", "3D", "3F", "42", "53100", "53400", "55000", "F0", "XX001", "XX002")
+# libpq gives a failure to connect no SQLSTATE.
+_REFUSED_LOGIN = re.compile(
+    "authentication failed|no password supplied|does not exist|no such (database|user)|pg_hba.conf"
+    "|permission denied for database|not permitted to log in|does not support SSL|certificate"
+)
 _ADVICE = {
+    "53100": "make room on the server's disk",
+    "53400": "raise that limit for our role, with ALTER ROLE … SET",
+    "55000": "`brainztableinator check` names any table that lacks a replica identity",
     "25006": "the database is read-only",
     "42501": "the role needs USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE on its tables",
     "42P01": "a table is missing: restore it",
@@ -104,9 +126,11 @@ def classify(error: "psycopg.Error", connection_advice: dict[str, str]) -> Datab
     if _NO_CONNECTION_LEFT.search(message):
         return TooManyConnections(_with_advice(message, "raise the limit, or close other connections"))
     if sqlstate:
-        return DatabaseUnavailable(_with_advice(message, _ADVICE.get(sqlstate)))
+        kind = NeedsPerson if sqlstate.startswith(_NEEDS_PERSON) else DatabaseUnavailable
+        return kind(_with_advice(message, _ADVICE.get(sqlstate)))
     advice = next((advice for sign, advice in connection_advice.items() if sign in message), None)
-    return DatabaseUnavailable(_with_advice(message, advice))
+    kind = NeedsPerson if _REFUSED_LOGIN.search(message) else DatabaseUnavailable
+    return kind(_with_advice(message, advice))
 
 
 def _write_failure(error: "psycopg.Error", message: str) -> WriteFailed:

@@ -7,8 +7,8 @@ looking, so a load that is killed at any moment is finished by the next.
 from contextlib import suppress
 from typing import NamedTuple
 
-from db.connection import Database, has_rows
-from db.errors import DatabaseUnavailable
+from db.connection import Connection, Database, has_rows, one_value
+from db.errors import DatabaseUnavailable, NeedsPerson
 from db.model.catalogue import Index
 from db.model.data_types import DataType
 from db.model.tables import SCHEMA, Table
@@ -65,9 +65,26 @@ def _missing(database: Database, wanted: list[TableIndex]) -> list[TableIndex]:
     return [each for each in wanted if each.name not in existing]
 
 
+def require_buildable(database: Database, data_type: DataType) -> None:
+    """So that a role which could not finish a load does not begin it."""
+    for index in missing(database, data_type):
+        with database.reading() as connection:
+            _require_ownership(connection, index)
+
+
+def _require_ownership(connection: Connection, index: TableIndex) -> None:
+    query = "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = %s::regclass"
+    if not one_value(connection, query, [index.table]):
+        raise NeedsPerson(
+            f"The index {index.name} is missing, and only the owner of {index.table} may build it:"
+            " run `brainztableinator migrate` as that role."
+        )
+
+
 def build(database: Database, wanted: list[TableIndex]) -> None:
     for each in wanted:
         with database.writing(is_chore=True) as connection:
+            _require_ownership(connection, each)
             connection.execute("SET LOCAL maintenance_work_mem = '256MB'")
             connection.execute(f"CREATE INDEX IF NOT EXISTS {each.name} ON {each.table} {each.definition}")
 
@@ -88,5 +105,4 @@ def with_stale_statistics(database: Database, tables: list[Table]) -> list[str]:
 
 def analyze(database: Database, table: str) -> None:
     with database.writing(is_chore=True) as connection:
-        # Our columns are MBIDs, names and a few codes, of which a small sample shows all there is.
-        connection.execute(f"SET LOCAL default_statistics_target = 20; ANALYZE {table}")
+        connection.execute(f"SELECT {SCHEMA}.ingest_analyze(%s)", [table])

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 _FIRST_DELAY = 0.05
 _GOOD_RUN_SECONDS = 10
-_LONGEST_RETRY_AFTER = 600  # past this, it is for the caller to come again
+LONGEST_RETRY_AFTER = 600  # past this, it is for the caller to come again
 _COMMAND_PATIENCE_SECONDS = 30
 
 
@@ -22,6 +22,7 @@ class Retry:
 
     waits_out: type[Outage] | tuple[type[Outage], ...]
     patience: float = math.inf  # seconds, from the first failure
+    waits_for_person: bool = False  # as a service does
     # Is told the reason for each failure that is worth telling of, and then None when the job has succeeded.
     tell: Callable[[str | None], None] = lambda _reason: None
     _failures: int = field(default=0, init=False)
@@ -60,7 +61,8 @@ class Retry:
             self._failures, self._failing_since = 0, now
         seconds = now - self._failing_since
         delay = min(_FIRST_DELAY * 2.0 ** min(self._failures, 20), failure.longest_delay)
-        if seconds + delay > self.patience or failure.retry_after > _LONGEST_RETRY_AFTER:
+        is_hopeless = seconds >= failure.hopeless_after and not self.waits_for_person
+        if is_hopeless or seconds + delay > self.patience or failure.retry_after > LONGEST_RETRY_AFTER:
             raise failure
         if seconds > failure.quiet_seconds:
             self._has_told = True

@@ -4,7 +4,7 @@ The core and the catalogue are migrated apart, so that the service never depends
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.resources import files
@@ -14,10 +14,10 @@ import psycopg
 from psycopg.types.json import Jsonb
 
 from db.connection import Connection, Database, one_value
-from db.errors import DatabaseUnavailable, IncompatibleDatabase
-from db.model.data_types import QUEUE_TYPES, DataType, possible_types
+from db.errors import Contention, IncompatibleDatabase, NeedsPerson
+from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, possible_types
 from db.model.tables import BOOKKEEPING, LINKS, RELATIONSHIPS, SCHEMA
-from db.retrying import retrying_contention
+from db.retrying import Retry
 
 OLDEST_SERVER = 15  # the first with UNIQUE NULLS NOT DISTINCT
 _WRITING = ["SELECT", "INSERT", "UPDATE", "DELETE"]
@@ -84,15 +84,34 @@ def require_latest(database: Database) -> None:
             raise IncompatibleDatabase("The schema is not up to date: run `brainztableinator migrate`.")
 
 
-def bring_up_to_date(database: Database, *, with_catalogue: bool) -> list[str]:
-    """For a command. It steps back for a reader that is in the way, and tries again for a while.
+def bring_up_to_date(database: Database, say: Callable[[str], None], *, with_catalogue: bool) -> list[str]:
+    """For a command. It steps back for a reader that is in the way, says so, and tries again.
 
     A catalogue that is there already is kept up to date.
     """
     with database.reading() as connection:
         with_catalogue |= has_catalogue(connection)
     parts = [CORE, CATALOGUE] if with_catalogue else [CORE]
-    return [name for part in parts for name in retrying_contention(partial(migrate, database, part))]
+    has_said = False
+
+    def tell(reason: str | None) -> None:
+        nonlocal has_said
+        if reason and not has_said:
+            has_said = True
+            say(f"The migration is waiting for another session to end its transaction{_lockers(database)}.")
+
+    retry = Retry(Contention, tell=tell)
+    return [name for part in parts for name in retry.call(partial(migrate, database, part))]
+
+
+def _lockers(database: Database) -> str:
+    query = """
+        SELECT string_agg(DISTINCT pid::text, ', ') FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+        WHERE relnamespace = to_regnamespace(%s) AND granted AND pid <> pg_backend_pid()
+    """
+    with database.reading() as connection:
+        pids = one_value(connection, query, [SCHEMA])
+    return f" (in pg_stat_activity, see pid {pids})" if pids else ""
 
 
 def migrate(database: Database, part: Part = CORE) -> list[str]:
@@ -105,7 +124,7 @@ def migrate(database: Database, part: Part = CORE) -> list[str]:
             return _apply_missing(connection, part)
         except psycopg.errors.InsufficientPrivilege as error:
             command = "brainztableinator migrate" + (" --catalogue" if part is CATALOGUE else "")
-            raise DatabaseUnavailable(
+            raise NeedsPerson(
                 "The schema needs migrating, and this role may not do that"
                 f" ({error.diag.message_primary}): run `{command}` as the tables' owner."
             ) from error
@@ -114,7 +133,7 @@ def migrate(database: Database, part: Part = CORE) -> list[str]:
 def require_writable(connection: Connection, data_type: DataType) -> None:
     """Raise unless a write of this type could go through. Changes nothing."""
     if grants := missing_grants(connection, [data_type]):
-        raise DatabaseUnavailable(f"PostgreSQL: the role lacks privileges: {' '.join(grants)}")
+        raise NeedsPerson(f"PostgreSQL: the role lacks privileges: {' '.join(grants)}")
     connection.execute(f"SELECT {', '.join(data_type.table.columns)} FROM {data_type.table} LIMIT 0")
 
 
@@ -132,6 +151,21 @@ def missing_grants(connection: Connection, data_types: Iterable[DataType]) -> li
         [Jsonb(needs)],
     )
     return [statement for (statement,) in rows]
+
+
+def published_without_identity(connection: Connection) -> list[str]:
+    """Our tables in which PostgreSQL would refuse each UPDATE or DELETE, since it cannot replicate those."""
+    query = """
+        SELECT DISTINCT schemaname || '.' || tablename
+        FROM pg_publication_tables JOIN pg_publication USING (pubname)
+        JOIN pg_namespace ON nspname = schemaname
+        JOIN pg_class ON relnamespace = pg_namespace.oid AND relname = tablename
+        WHERE schemaname || '.' || tablename = ANY (%s) AND (pubupdate OR pubdelete) AND relreplident <> 'f'
+            AND pg_get_replica_identity_index(pg_class.oid) IS NULL
+        ORDER BY 1
+    """
+    children = [str(table) for each in ALL_TYPES.values() for table in each.child_tables]
+    return [name for (name,) in connection.execute(query, [_tables_written(ALL_TYPES.values()) + children])]
 
 
 def may_migrate(connection: Connection) -> bool:
@@ -163,10 +197,9 @@ def _existing(connection: Connection, names: list[str]) -> list[str]:
 
 
 def _apply_missing(connection: Connection, part: Part) -> list[str]:
-    connection.execute("SET LOCAL lock_timeout = 0; SET LOCAL maintenance_work_mem = '128MB'")
+    # Waiting long for a table's lock would make every reader wait behind us.
+    connection.execute("SET LOCAL lock_timeout = 800; SET LOCAL maintenance_work_mem = '128MB'")
     connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [f"{SCHEMA}.{CORE.applied_table}"])
-    # Waiting for a table lock would make every reader wait behind us.
-    connection.execute("SET LOCAL lock_timeout = 800")
     version = current_version(connection, part)
     if not one_value(connection, "SELECT count(*) FROM pg_namespace WHERE nspname = %s", [SCHEMA]):
         connection.execute(f"CREATE SCHEMA {SCHEMA}")

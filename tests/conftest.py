@@ -30,7 +30,7 @@ def servers(programs):
     with TemporaryDirectory(prefix="servers-") as folder:
         private = Servers(programs, Path(folder))
         # The tests kill processes and never the machine, and they connect thousands of times.
-        private.postgres.configuration |= {"fsync": "off", "scram_iterations": "1"}
+        private.postgres.configuration |= {"fsync": "off", "scram_iterations": "1", "wal_level": "logical"}
         with private:
             with psycopg.connect(**connection_parameters(load_settings(private.environment))) as connection:
                 connection.execute(f"ALTER ROLE musicbrainz PASSWORD '{private.postgres.password}'")

@@ -26,6 +26,10 @@ class BrokerRefused(BrokerUnavailable):
         return "NOT_FOUND" in str(self).split()[:2]
 
     @property
+    def is_node_down(self) -> bool:
+        return self.not_found and "is down or inaccessible" in str(self)
+
+    @property
     def is_locked(self) -> bool:
         return "RESOURCE_LOCKED" in str(self).split()[:2]
 

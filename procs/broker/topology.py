@@ -50,6 +50,10 @@ class Topology:
         """Exclusive to the connection that consumes, and gone with it."""
         return f"{self.queue}.lock{number or ''}"
 
+    def witness_queue(self, number: int) -> str:
+        """On the node of the connection that has that lock. Unlike the lock, it always outlasts that node."""
+        return f"{self.lock_queue(number)}.node"
+
     @property
     def objects(self) -> list[Declaration]:
         """The dead-letter side comes first, to be there when it is needed."""

@@ -14,6 +14,7 @@ from procs.cli.options import (
     Rewrite,
     Types,
     Whole,
+    Workers,
     named_types,
     scope_of,
     settings_for,
@@ -37,6 +38,7 @@ def load(
     allow_older: AllowOlder = False,
     rewrite: Rewrite = False,
     dry_run: CheckOnly = False,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Load dump files straight into PostgreSQL, with the catalogue.
@@ -59,7 +61,14 @@ def load(
         )
         scope = scope_of(partial=partial, whole=whole)
         options = LoadOptions(
-            limit, scope, allow_older, dry_run, with_catalogue=not core, prune=prune, rewrite=rewrite
+            limit,
+            scope,
+            allow_older,
+            dry_run,
+            with_catalogue=not core,
+            prune=prune,
+            rewrite=rewrite,
+            workers=workers,
         )
         sources = find_and_announce(paths, Wanted(possible.values(), named_types(types, possible)), settings)
         summary = load_visibly(settings, sources, options)

@@ -31,13 +31,11 @@ def load_visibly(settings: Settings, sources: Sequence[Source], options: LoadOpt
     reporting = Reporting(dict.fromkeys(source.data_type for source in sources), notify)
     with open_database(settings, any_version=True) as database, ExitStack() as cleanup:
         if not options.dry_run:
-            for name in schema.bring_up_to_date(database, with_catalogue=options.with_catalogue):
+            for name in schema.bring_up_to_date(database, notify, with_catalogue=options.with_catalogue):
                 notify(f"Applied {name}")
             if cleanup.enter_context(serving(settings, reporting.reporters)):
                 notify(f"Watch it at {settings.health_url}")
-        loader = cleanup.enter_context(
-            closing(Loader(settings, database, reporting, dry_run=options.dry_run))
-        )
+        loader = cleanup.enter_context(closing(Loader(settings, database, reporting, options)))
         return watch(loader.load_named(sources, options))
 
 
@@ -48,8 +46,8 @@ def sync_visibly(
     from procs.dumps.mirror.sync import Sync  # httpx is slow to load
 
     with open_database(settings, any_version=True) as database:
-        start = partial(remember, database, choice, dry_run=options.dry_run)
-        mirrors = Reporting([], notify).retrying(start) if keeps_on else start()
+        start = partial(remember, database, choice, notify, dry_run=options.dry_run)
+        mirrors = Reporting([], notify).holding_on(start) if keeps_on else start()
         sync = Sync(settings, options, database, mirrors, notify)
         with serving(settings, sync.reporting.reporters, is_required=keeps_on):
             if keeps_on:

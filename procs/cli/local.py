@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from db.model.data_types import possible_types
 from procs.cli.load import WORKER_MODULE, Prune
-from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, named_types
+from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, Workers, named_types
 from procs.cli.output import notify
 from procs.cli.sync import CoreOrCatalogue
 from procs.runtime.errors import UsageError
@@ -35,6 +35,7 @@ def local(
     prune: Prune = False,
     limit: Limit = None,
     allow_older: AllowOlder = False,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Load PATHs into a private PostgreSQL, and serve it.
@@ -61,7 +62,9 @@ def local(
         chosen = named_types(types, possible)
         sources = find_and_announce(paths or [], Wanted(possible.values(), chosen), settings)
         prunes = prune or settings.prune_after_import
-        options = LoadOptions(limit, allow_older=allow_older, with_catalogue=not core, prune=prunes)
+        options = LoadOptions(
+            limit, allow_older=allow_older, with_catalogue=not core, prune=prunes, workers=workers
+        )
         folder = data_dir or Path(os.getenv("XDG_DATA_HOME") or "~/.local/share") / "brainztableinator"
         will_serve = not (once or sync)
         with running_stack(
@@ -80,7 +83,7 @@ def local(
                 from procs.dumps.mirror.choice import Choice
 
                 choice = Choice(chosen, None if core is None else not core)
-                syncing = LoadOptions(limit, allow_older=allow_older, prune=True)
+                syncing = LoadOptions(limit, allow_older=allow_older, prune=True, workers=workers)
                 if once or stack.is_borrowed:
                     is_ok &= sync_visibly(stack.settings, choice, syncing, keeps_on=False, as_json=as_json)
                 else:

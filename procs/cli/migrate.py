@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from procs.cli.options import DatabaseUrl, Json, settings_for
-from procs.cli.output import print_json, say
+from procs.cli.output import notify, print_json, say
 
 
 def migrate(
@@ -20,7 +20,7 @@ def migrate(
     from procs.upkeep.migrating import migrate_all
 
     with open_database(settings_for(database), any_version=True) as opened:
-        applied = migrate_all(opened, adds_catalogue=catalogue)
+        applied = migrate_all(opened, notify, adds_catalogue=catalogue)
     version = schema.CORE.latest_version
     if as_json:
         print_json({"applied": applied, "version": version})

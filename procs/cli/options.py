@@ -30,6 +30,10 @@ AllowOlder = Annotated[
     bool, Option("--allow-older", help="Go back to a dump that is older than the stored one.")
 ]
 Rewrite = Annotated[bool, Option("--rewrite", help="Write even what is unchanged, to mend damaged rows.")]
+Workers = Annotated[
+    int | None,
+    Option(min=1, max=256, metavar="N", help="Use N worker processes.  [default: one for each core]"),
+]
 DatabaseUrl = Annotated[
     str | None,
     Option("--database", metavar="URL", help="In any form that libpq takes, in place of POSTGRES_*."),

@@ -12,6 +12,7 @@ from procs.cli.options import (
     Limit,
     Rewrite,
     Types,
+    Workers,
     named_types,
     settings_for,
 )
@@ -34,6 +35,7 @@ def sync(
     allow_older: AllowOlder = False,
     rewrite: Rewrite = False,
     dry_run: DryRun = False,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Fetch and load what MusicBrainz has published since the last time.
@@ -52,7 +54,9 @@ def sync(
         from procs.dumps.options import LoadOptions
 
         settings = settings_for(database)
-        options = LoadOptions(limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite)
+        options = LoadOptions(
+            limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite, workers=workers
+        )
         choice = Choice(named_types(types, ALL_TYPES), None if core is None else not core)
         is_ok = sync_visibly(settings, choice, options, keeps_on=watch, as_json=as_json)
     raise Exit(0 if is_ok else 1)

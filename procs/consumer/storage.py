@@ -69,7 +69,11 @@ class Storage:
                     await on_failure()
                 raise
 
-        retry = Retry(DatabaseUnavailable, tell=partial(self._reporter.note_outage, Dependency.DATABASE))
+        retry = Retry(
+            DatabaseUnavailable,
+            waits_for_person=True,
+            tell=partial(self._reporter.note_outage, Dependency.DATABASE),
+        )
         result = await retry.call_async(attempt, self._pause)
         self._reporter.reached(Dependency.DATABASE)
         return result

@@ -3,14 +3,15 @@
 The broker decides between consumers: only one connection can have the type's lock queue, and the broker takes
 it away when it gives that connection up. The database then shuts out whoever was the writer before.
 
-In a cluster, a connection whose node is down keeps its lock and still counts as a consumer, although its
-messages are returned. Such a lock is abandoned, and the next one by number takes its place.
+In a cluster, a connection whose node is down still counts as a consumer, although its messages are returned.
+With Khepri its lock stays and falls silent. With Mnesia its lock is deleted, so each lock has a durable
+witness on the same node. Either way the lock is abandoned, and the next one by number takes its place.
 """
 
 import asyncio
-import itertools
 import time
 from contextlib import suppress
+from enum import Enum, auto
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused, BrokerUnavailable
@@ -25,7 +26,8 @@ _QUIET_SECONDS = 0.5  # the broker needs a moment to notice that our own last co
 # The broker gives a queue's leader 0.25 s to answer, and then says that the queue has no consumer.
 _TRUSTED_ANSWER_SECONDS = 0.2
 _SILENT_LOCK_SECONDS = 1.5
-_LOCK_QUESTION_INTERVAL = 15  # the broker logs each one
+_LOCK_QUESTION_INTERVAL = 15  # for one that the broker logs
+_WITNESS_MS = 3_600_000  # how long one lasts that a crash has left
 _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
 _WATCH_SECONDS = 1
@@ -84,8 +86,8 @@ async def wait_to_take_over(
         await storage.look()
         abandoned = 0
         if time.monotonic() > ask_locks_at:
-            abandoned = await _count_abandoned_locks(broker, channel, topology)
-            ask_locks_at = time.monotonic() + _LOCK_QUESTION_INTERVAL
+            abandoned, interval = await _count_abandoned_locks(broker, channel, topology)
+            ask_locks_at = time.monotonic() + interval
         if not storage.must_make_way and await _is_unconsumed(channel, topology, abandoned):
             # This may take hours, in which a node can return, or a consumer come that knows no lock.
             await storage.get_ready()
@@ -93,6 +95,7 @@ async def wait_to_take_over(
                 continue
             has_lock = await _take_lock(broker, topology.lock_queue(abandoned))
             if has_lock and await _is_unconsumed(channel, topology, abandoned):
+                await _leave_witness(broker, topology.witness_queue(abandoned))
                 watch.abandoned = abandoned
                 return channel
         if time.monotonic() - started > _QUIET_SECONDS:
@@ -102,21 +105,59 @@ async def wait_to_take_over(
         pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-async def _count_abandoned_locks(broker: Broker, channel: Channel, topology: Topology) -> int:
-    """A question about a lock whose node is down gets no answer, while other questions do."""
-    for number in itertools.count():
-        asking = await broker.channel()  # either answer, absent or locked, closes it
-        question = asyncio.create_task(look_at(asking, topology.lock_queue(number)))
-        try:
-            await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
-            await look_at(channel, topology.queue)
-            await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
-        finally:
-            is_silent = question.cancel()
-            await asyncio.gather(question, return_exceptions=True)
-        if not is_silent:
-            break
-    return number
+class _Answer(Enum):
+    THERE = auto()
+    REFUSED = auto()  # absent or locked, and the broker logs that
+    NODE_DOWN = auto()
+
+
+async def _count_abandoned_locks(broker: Broker, channel: Channel, topology: Topology) -> tuple[int, float]:
+    """Also returns how soon it may be asked again."""
+    number = 0
+    while True:
+        answer = await _ask_about(topology.witness_queue(number), broker, channel, topology)
+        if answer is _Answer.THERE:
+            return number, _LONGEST_PAUSE
+        if answer is _Answer.REFUSED:
+            answer = await _ask_about(topology.lock_queue(number), broker, channel, topology)
+        if answer is not _Answer.NODE_DOWN:
+            return number, _LOCK_QUESTION_INTERVAL
+        number += 1
+
+
+async def _ask_about(queue: str, broker: Broker, channel: Channel, topology: Topology) -> _Answer:
+    """A question about a queue whose node is down may get no answer, while other questions do."""
+    asking = await broker.channel()  # a refusal closes it
+    question = asyncio.create_task(look_at(asking, queue))
+    try:
+        await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
+        await look_at(channel, topology.queue)
+        await asyncio.wait([question], timeout=_SILENT_LOCK_SECONDS)
+    finally:
+        is_silent = question.cancel()
+        [outcome] = await asyncio.gather(question, return_exceptions=True)
+    if is_silent or (isinstance(outcome, BrokerRefused) and outcome.is_node_down):
+        return _Answer.NODE_DOWN
+    if isinstance(outcome, BaseException):
+        return _Answer.REFUSED
+    await asking.close()
+    return _Answer.THERE
+
+
+async def _leave_witness(broker: Broker, witness: str) -> None:
+    """Our subscription keeps it, and the broker deletes it when that ends. A user who may not has none."""
+    with suppress(BrokerRefused):
+        channel = await broker.channel()
+        await channel.call(channel.raw.queue_delete, witness)  # one that a crash left may be on another node
+        arguments = {
+            "x-queue-type": "classic",
+            "x-queue-master-locator": "client-local",
+            "x-expires": _WITNESS_MS,
+        }
+        await channel.call(
+            channel.raw.queue_declare, witness, durable=True, auto_delete=True, arguments=arguments
+        )
+        await channel.call(channel.raw.basic_consume, witness, lambda *_: None)
 
 
 async def _is_unconsumed(channel: Channel, topology: Topology, abandoned: int) -> bool:

@@ -2,10 +2,14 @@
 
 import io
 import logging
+import os
+import re
 import ssl
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
@@ -17,14 +21,20 @@ import httpx
 from xxhash import xxh3_128
 
 from db.errors import Outage
-from db.retrying import Retry
+from db.retrying import LONGEST_RETRY_AFTER, Retry
 from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
+from procs.dumps.proxies import proxy_for
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
 
 T = TypeVar("T")
 
 _GONE = (404, 410)
+_NO_HEAD = (403, 405, 501)  # the first is from an address that is signed for GET alone
+_ABOUT_RANGE = (206, 416)
+_SLOW_DOWN = (429, 503)
+_CONTENT_RANGE = re.compile(r"bytes +(?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?P<size>\d+|\*)", re.IGNORECASE)
+_LONGEST_INTERVAL = 4
 _PATIENCE_UNDER_WAY = 10  # times the timeout: giving up then would waste all that has come
 _LARGEST_SMALL_FILE = 2**20
 
@@ -49,18 +59,19 @@ class Head(NamedTuple):
 class Url:
     address: str = field(repr=False)  # it may hold a token
     timeout: float
+    pace: "Pace | None" = None
 
     def __str__(self) -> str:
         return without_secrets(self.address)
 
     def __truediv__(self, name: str) -> "Url":
         path, mark, query = self.address.partition("?")
-        return Url(f"{path.rstrip('/')}/{name}{mark}{query}", self.timeout)
+        return replace(self, address=f"{path.rstrip('/')}/{name}{mark}{query}")
 
     @property
     def parent(self) -> "Url":
         path, mark, query = self.address.partition("?")
-        return Url(f"{path.rstrip('/').rpartition('/')[0]}{mark}{query}", self.timeout)
+        return replace(self, address=f"{path.rstrip('/').rpartition('/')[0]}{mark}{query}")
 
     @property
     def name(self) -> str:
@@ -85,14 +96,15 @@ class Url:
 
         def ask() -> Head:
             response = _request(self, "HEAD")
-            if response.status_code in (405, 501):  # it does not know HEAD
-                response.close()
+            response.read()  # nothing, and that keeps the connection for the next question
+            if response.status_code in _NO_HEAD:
                 response = _request(self, "GET")
-            elif response.request.method == "HEAD":
-                response.read()  # nothing, and that keeps the connection for the next question
             with closing(response):
                 _require_success(self, response)
-                return Head(_length(response), _validator(response))
+                size = None if _is_encoded(self, response) else _length(response)
+                return Head(
+                    size or None, response.headers.get("ETag") or response.headers.get("Last-Modified")
+                )
 
         return _retrying(self, ask, self.timeout)
 
@@ -111,6 +123,9 @@ class _Download(io.RawIOBase):
         self._digest = xxh3_128()  # of all that has come
         self._validator: str | None = None
         self._size: int | None = None
+        self._range_end: int | None = None  # if this response is a range
+        self._takes_ranges = True
+        self._is_unframed = False  # this response ends only by closing its connection
 
     def readable(self) -> bool:
         return True
@@ -133,75 +148,164 @@ class _Download(io.RawIOBase):
             response.close()
 
     def _next_part(self) -> bytes:
-        if self._position == self._size:
-            return b""
         try:
-            part = b"" if self._response else self._connect()
-            part = part or next(self._parts, b"")
-            if not part and self._size is not None and self._position < self._size:
-                raise httpx.ReadError("it ended early")
+            while self._position != self._size:
+                part = b"" if self._response else self._connect()
+                if part := part or next(self._parts, b""):
+                    self._position += len(part)
+                    self._digest.update(part)
+                    return part
+                if self._has_ended():
+                    break
+                was_whole_range = self._position == self._range_end
+                self._hang_up()
+                if not was_whole_range:  # a cache may send a file in slices
+                    raise httpx.ReadError("it ended early")
         except BaseException:
             self._hang_up()
             raise
-        self._position += len(part)
-        self._digest.update(part)
-        return part
+        return b""
+
+    def _has_ended(self) -> bool:
+        """Ask this at the end of a response."""
+        if self._size is None and self._is_unframed:  # then a broken connection looks just like the end
+            self._size = self._url.head().size
+        if self._size is None:
+            return self._range_end is None
+        return self._position >= self._size
 
     def _connect(self) -> bytes:
         """Returns any new bytes that it had to read."""
-        headers = {"Range": f"bytes={self._position}-"} if self._position else {}
-        if self._position and self._validator:
-            headers["If-Range"] = self._validator
+        self._range_end = None
+        if self._position and self._takes_ranges:
+            headers = {"Range": f"bytes={self._position}-"}
+            if self._validator:
+                headers["If-Range"] = self._validator
+            response = self._get(headers)
+            if response.status_code not in _ABOUT_RANGE:
+                return self._start_over(response)
+            if (rest := self._go_on(response)) is not None:
+                return rest
+            self._hang_up()
+        return self._start_over(self._get({}))
+
+    def _get(self, headers: dict[str, str]) -> httpx.Response:
         response = self._response = _request(self._url, "GET", headers)
-        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-            raise self._changed()
         if self._position and response.status_code in _GONE:
             raise NotYet(f"{self._url} was withdrawn while it was being downloaded: try again later.")
-        _require_success(self._url, response)
-        self._parts = filter(None, response.iter_raw())
-        if response.status_code == httpx.codes.PARTIAL_CONTENT:
-            if not self._follows_on(response.headers.get("Content-Range", "")):
-                raise self._changed()
+        if not (headers and response.status_code in _ABOUT_RANGE):
+            _require_success(self._url, response)
+        is_encoded = _is_encoded(self._url, response)
+        self._parts = filter(None, response.iter_bytes() if is_encoded else response.iter_raw())
+        return response
+
+    def _go_on(self, response: httpx.Response) -> bytes | None:
+        """For the answer to a range. None if it is of no use, so that the whole file must be asked for."""
+        stated = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+        if not stated or _is_encoded(self._url, response):
+            return None
+        size = None if stated["size"] == "*" else int(stated["size"])
+        if None not in (size, self._size) and size != self._size:
+            raise self._changed()
+        if self._validator and _validator(response) not in (None, self._validator):
+            return None
+        if stated["first"] is None:  # it has nothing past our position
+            if size != self._position:
+                return None
+            self._size, self._parts = size, iter(())
             return b""
-        self._validator = _validator(response)
-        self._size = _length(response)
-        return self._skip_what_we_have()
+        first, end = int(stated["first"]), int(stated["last"]) + 1
+        if not first <= self._position < end:
+            return None
+        self._size, self._range_end, self._is_unframed = size or self._size, end, False
+        return self._skip(self._position - first, lambda _known: None)
 
-    def _follows_on(self, content_range: str) -> bool:
-        """Whether a range, such as `bytes 100-999/1000`, is the rest of the file that we have begun."""
-        span, _, size = content_range.removeprefix("bytes ").partition("/")
-        is_same_size = self._size is None or size in (str(self._size), "*")
-        return is_same_size and span.startswith(f"{self._position}-")
-
-    def _skip_what_we_have(self) -> bytes:
-        """The server starts over, so it must send the same again."""
-        digest, left, rest = xxh3_128(), self._position, b""
-        while left:
-            if not (part := next(self._parts, b"")):
-                raise self._changed()
-            digest.update(part[:left])
-            left, rest = max(left - len(part), 0), part[left:]
+    def _start_over(self, response: httpx.Response) -> bytes:
+        """The server sends the file from its start, so it must send the same again."""
+        is_encoded = _is_encoded(self._url, response)
+        size = None if is_encoded else _length(response)
+        if size is not None and size < self._position:
+            raise self._changed()
+        digest = xxh3_128()
+        rest = self._skip(self._position, digest.update)
         if digest.digest() != self._digest.digest():
             raise self._changed()
+        self._size, self._validator = size, _validator(response)
+        self._takes_ranges = not is_encoded  # a range would count the encoded bytes
+        self._is_unframed = size is None and not is_encoded and "Transfer-Encoding" not in response.headers
+        return rest
+
+    def _skip(self, count: int, use: Callable[[bytes], object]) -> bytes:
+        """Returns what has come beyond those bytes."""
+        rest = b""
+        while count:
+            if not (part := next(self._parts, b"")):
+                raise httpx.ReadError("it ended early")
+            use(part[:count])
+            count, rest = max(count - len(part), 0), part[count:]
         return rest
 
     def _changed(self) -> TryLater:
         return TryLater(f"{self._url} changed while it was being downloaded: try again later.")
 
 
+class Pace:
+    """Keeps the requests to one server apart, and further apart once it has asked us to slow down."""
+
+    def __init__(self, requests_a_second: float) -> None:
+        self._interval = 1 / requests_a_second
+        self._next_at = 0.0
+        self._lock = threading.Lock()
+
+    def wait(self) -> None:
+        with self._lock:
+            time.sleep(max(self._next_at - time.monotonic(), 0))
+            self._next_at = time.monotonic() + self._interval
+
+    def slow_down(self, pause: float) -> None:
+        self._interval = min(self._interval * 2, _LONGEST_INTERVAL)
+        self._next_at = time.monotonic() + max(pause if pause <= LONGEST_RETRY_AFTER else 0, self._interval)
+
+
+class _Transport(httpx.BaseTransport):
+    """Chooses a proxy for each request, and so for each step of a redirection."""
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        return _transport_through(proxy_for(request.url, os.environ)).handle_request(request)
+
+
+@cache
+def _transport_through(proxy: str | None) -> httpx.HTTPTransport:
+    """It trusts the system's certificates, or SSL_CERT_FILE."""
+    trusted = ssl.create_default_context()
+    is_secure = proxy and proxy.startswith("https:")
+    through = proxy and httpx.Proxy(proxy, ssl_context=trusted if is_secure else None)
+    return httpx.HTTPTransport(verify=trusted, proxy=through or None)
+
+
 @cache
 def _client() -> httpx.Client:
-    """It takes its proxy from the usual variables, and trusts the system's certificates or SSL_CERT_FILE."""
     headers = {
         "User-Agent": f"brainztableinator/{version('brainztableinator')}",
         "Accept-Encoding": "identity",
     }
-    return httpx.Client(headers=headers, follow_redirects=True, verify=ssl.create_default_context())
+    return httpx.Client(headers=headers, follow_redirects=True, transport=_Transport(), trust_env=False)
 
 
 def _request(url: Url, method: str, headers: dict[str, str] | None = None) -> httpx.Response:
+    if url.pace:
+        url.pace.wait()
     request = _client().build_request(method, url.address, headers=headers, timeout=url.timeout)
-    return _client().send(request, stream=True)
+    response = _client().send(request, stream=True)
+    if url.pace and response.status_code in _SLOW_DOWN:
+        url.pace.slow_down(_retry_after(response))
+    return response
+
+
+def _is_encoded(url: Url, response: httpx.Response) -> bool:
+    """Against our wish. But some servers say so of any file that is gzip by itself."""
+    coding = response.headers.get("Content-Encoding", "").strip().lower()
+    return coding not in ("", "identity") and not url.name.lower().endswith("gz")
 
 
 def _length(response: httpx.Response) -> int | None:
@@ -210,8 +314,11 @@ def _length(response: httpx.Response) -> int | None:
 
 
 def _validator(response: httpx.Response) -> str | None:
+    """For If-Range, which takes no weak tag, and a date only from a server that gives no tag."""
     tag: str = response.headers.get("ETag", "")
-    return tag if tag.startswith('"') else response.headers.get("Last-Modified")
+    if tag:
+        return tag if tag.startswith('"') else None
+    return str(response.headers.get("Last-Modified", "")) or None
 
 
 def _require_success(url: Url, response: httpx.Response) -> None:
@@ -231,7 +338,12 @@ def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
     def attempt() -> T:
         try:
             return job()
-        except (httpx.UnsupportedProtocol, httpx.TooManyRedirects, httpx.InvalidURL) as error:
+        except (
+            httpx.UnsupportedProtocol,
+            httpx.TooManyRedirects,
+            httpx.InvalidURL,
+            httpx.DecodingError,
+        ) as error:
             raise Failure(f"{url} cannot be fetched ({type(error).__name__}).") from None
         except httpx.TransportError as error:
             raise _Unavailable(_explain(url, error)) from None

@@ -1,4 +1,4 @@
-"""The ways in which reading a source fails."""
+"""The ways in which reading a source, or loading it, fails."""
 
 from procs.runtime.errors import Failure
 
@@ -9,6 +9,10 @@ class BadFile(Failure):
 
 class Unreadable(Exception):
     """The same, from code that does not know the source. The message completes "FILE is …"."""
+
+
+class DatabaseUnfit(Failure):
+    """Only a person can mend the database, so waiting for it would be in vain."""
 
 
 class TooOld(Failure):

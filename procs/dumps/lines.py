@@ -2,10 +2,14 @@
 
 import codecs
 import io
+import os
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import IO
 
 import msgspec
 from msgspec import Raw
@@ -18,7 +22,8 @@ from procs.dumps.sources import Source
 from procs.dumps.translate import translator
 
 LONGEST_LINE = 2**30
-_LONGEST_IN_MEMORY = 32 * 2**20
+_LONGEST_IN_MEMORY = 8 * 2**20
+_TOO_LONG = "too long for the memory that is left"
 _MOST_BAD_FIRST_LINES = 100
 _BATCH_LINES = 2000
 _KEYS = msgspec.json.Decoder(dict[str, Raw])
@@ -47,9 +52,25 @@ _TELLTALES = {
 @dataclass(frozen=True)
 class LostLine:
     reason: str
+    mbid: str | None = None
 
 
-Lines = bytes | LostLine  # some whole ones, or one that could not be read
+class LongLine:
+    """It waits in a file, so that only the process that parses it ever holds it. The file goes with this."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        file.flush()
+        descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        self.size = size
+
+    def read(self, size: int = -1) -> bytes:
+        with self._path.open("rb") as file:
+            return file.read(size)
+
+
+Lines = bytes | LongLine | LostLine  # some whole ones, or one that is special
 
 
 class Joiner:
@@ -92,11 +113,10 @@ class Joiner:
             self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
             if length > LONGEST_LINE:
                 return LostLine(f"longer than the limit of {LONGEST_LINE:,} bytes")
+            if length > _LONGEST_IN_MEMORY:
+                return LongLine(start, length)
             start.seek(0)
-            try:
-                return start.read()
-            except MemoryError:
-                return LostLine("too long for the memory that is left")
+            return start.read()
 
 
 def _split(text: bytes) -> list[bytes]:
@@ -106,9 +126,20 @@ def _split(text: bytes) -> list[bytes]:
     return io.BytesIO(text).readlines()  # several times as fast
 
 
+def one_by_one(text: Lines) -> list[Lines]:
+    return [*_split(text)] if isinstance(text, bytes) else [text]
+
+
+def lost(line: Lines, reason: str) -> LostLine:
+    if isinstance(line, LostLine):
+        return line
+    start = line.read(_LONGEST_IN_MEMORY) if isinstance(line, LongLine) else line
+    return LostLine(reason, probable_mbid(start))
+
+
 def count_lines(text: Lines) -> int:
     """Of a text that ends with a line's end."""
-    return 1 if isinstance(text, LostLine) else text.count(b"\n") or text.count(b"\r")
+    return (text.count(b"\n") or text.count(b"\r")) if isinstance(text, bytes) else 1
 
 
 class Format(Enum):
@@ -179,9 +210,14 @@ class Parser:
             yield parsed
 
     def _parse_lines(self, text: Lines) -> Iterator[Envelope]:
+        if isinstance(text, LongLine):
+            try:
+                text = text.read()
+            except MemoryError:
+                text = lost(text, _TOO_LONG)
         if isinstance(text, LostLine):
             self.lines += 1
-            yield self._refuse(BadMessage(text.reason), None)
+            yield self._refuse(BadMessage(text.reason), text.mbid)
         elif text.isspace():
             self.lines += count_lines(text)
         else:
@@ -211,7 +247,7 @@ class Parser:
         except BadMessage as bad:
             return self._refuse(bad.with_traceback(None), _mbid_of_bad(line))
         except MemoryError:
-            return self._refuse(BadMessage("too long for the memory that is left"), None)
+            return self._refuse(BadMessage(_TOO_LONG), probable_mbid(line))
         self.format, self.has_good_line = shown, True
         return envelope
 

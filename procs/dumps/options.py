@@ -24,3 +24,4 @@ class LoadOptions(ImportOptions):
     with_catalogue: bool = True
     prune: bool = False
     rewrite: bool = False
+    workers: int | None = None  # as many as the machine and the database have room for

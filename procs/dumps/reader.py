@@ -15,7 +15,7 @@ from typing import NamedTuple
 from db.model.envelopes import Counts, Origin
 from procs.dumps.dump_file import DataBlock, DumpFile, opened, require_known_schema
 from procs.dumps.events import BadLines, Event, Finished
-from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines
+from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines, one_by_one
 from procs.dumps.options import ImportOptions
 from procs.dumps.sources import ImportFiles, Source
 from procs.runtime.board import Phase, Progress
@@ -26,8 +26,8 @@ _SLICE_BYTES = 2**22  # a whole block would take more memory, and smaller slices
 _SPLIT_LINES_BYTES = 2**20
 
 
-class SplitLine(NamedTuple):
-    """A line that lies across two blocks, so that neither's task could read it."""
+class NumberedLine(NamedTuple):
+    """One that is taken out of its order, such as a line that was split between two blocks."""
 
     lines_before: int
     text: Lines
@@ -35,18 +35,18 @@ class SplitLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """It has one of `block`, `lines` and `split_lines`."""
+    """It has one of `block`, `lines` and `numbered_lines`."""
 
     parser: Parser
     limit: int | None  # good records
     block: DataBlock | None = None
     lines: list[Lines] = field(default_factory=list)
-    split_lines: list[SplitLine] = field(default_factory=list)
+    numbered_lines: list[NumberedLine] = field(default_factory=list)
 
 
 @dataclass
 class Result:
-    """What came of a task. Its lines are numbered from 1, but split lines keep their numbers in the file."""
+    """What came of a task. Its lines are numbered from 1, unless they came with their numbers."""
 
     parser: Parser
     batches: list[Parsed] = field(default_factory=list)  # a worker does not send them back
@@ -66,6 +66,15 @@ class Result:
     @property
     def good_records(self) -> int:
         return self.records - len(self.bad_lines)
+
+    def add(self, part: "Result") -> None:
+        """For a task that is done in parts."""
+        self.parser = replace(part.parser, lines=self.parser.lines)
+        self.records += part.records
+        self.bad_lines += part.bad_lines
+        self.counts += part.counts
+        self.with_skipped_items += part.with_skipped_items
+        self.unreadable += part.unreadable
 
 
 def do_task(task: Task, use: Callable[[Parsed, Result], None]) -> Result:
@@ -88,11 +97,22 @@ def do_task_here(task: Task) -> Future[Result]:
     return done
 
 
+def lines_one_by_one(task: Task) -> tuple[Result, list[NumberedLine]]:
+    """The task's lines with their numbers, and its result but for what comes of those. Nothing is parsed."""
+    task = replace(task, parser=replace(task.parser))
+    result, numbered = Result(task.parser), []
+    for text in _lines_of(task, result):
+        for line in one_by_one(text):
+            numbered.append(NumberedLine(task.parser.lines, line))
+            task.parser.lines += 1
+    return result, numbered
+
+
 def _lines_of(task: Task, result: Result) -> Iterator[Lines]:
     if task.block:
         yield from _whole_lines_of(task.block, result)
     yield from task.lines
-    for line in task.split_lines:
+    for line in task.numbered_lines:
         task.parser.lines = line.lines_before
         yield line.text
 
@@ -209,7 +229,7 @@ class _Tasks:
         self._workers = workers
         self._running: deque[_Running] = deque()
         self._joiner = Joiner()
-        self._split_lines: list[SplitLine] = []
+        self._split_lines: list[NumberedLine] = []
         self._lines = 0
         self._after_lines = b""
         self.position = 0
@@ -241,7 +261,7 @@ class _Tasks:
             yield from self._collect(leave=self._workers * 3 // 2)
         yield from self._collect(leave=0)
         self._dump_file.finish(self._after_lines)  # first, or the last line of a damaged file would be read
-        self._split_lines += [SplitLine(self._lines, text) for text in self._joiner.end()]
+        self._split_lines += [NumberedLine(self._lines, text) for text in self._joiner.end()]
         self._start_split_lines()
         yield from self._collect(leave=0)
 
@@ -282,12 +302,12 @@ class _Tasks:
 
     def _start(self, task: Task, position: int) -> None:
         self.was_out_of_order |= bool(self._running)
-        self._running.append(_Running(self._submit(task), position, follows_on=not task.split_lines))
+        self._running.append(_Running(self._submit(task), position, follows_on=not task.numbered_lines))
 
     def _start_split_lines(self) -> None:
         split_lines, self._split_lines = self._split_lines, []
         if split_lines:
-            self._start(Task(self._copy_of_parser(), self.limit, split_lines=split_lines), self.position)
+            self._start(Task(self._copy_of_parser(), self.limit, numbered_lines=split_lines), self.position)
 
     def _collect(self, leave: int) -> Iterator[Result]:
         while len(self._running) > leave:
@@ -311,9 +331,10 @@ class _Tasks:
         if not unfinished:
             return
         for text in self._joiner.add(unfinished):
-            self._split_lines.append(SplitLine(self._lines, text))
+            self._split_lines.append(NumberedLine(self._lines, text))
             self._lines += count_lines(text)
             self.was_out_of_order = True
-        gathered = sum(len(line.text) for line in self._split_lines if isinstance(line.text, bytes))
+        texts = [line.text for line in self._split_lines]
+        gathered = sum(len(text) if isinstance(text, bytes) else _SPLIT_LINES_BYTES for text in texts)
         if gathered >= _SPLIT_LINES_BYTES:
             self._start_split_lines()

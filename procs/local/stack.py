@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from procs.local.daemon import Daemon
 from procs.local.install import installed_servers
 from procs.local.keeper import Keeper
 from procs.local.servers import FolderInUse, Servers
 from procs.parent.listeners import listen_for_control, listen_for_http
 from procs.parent.web.client import ServiceUnreachable, fetch_progress
+from procs.runtime.resources import usable_memory
 from procs.runtime.settings import LOCAL_FOLDER_VARIABLE, Settings, load_settings
 
 _OTHER_RUN_SECONDS = 60
@@ -65,7 +64,7 @@ def running_stack(
     settings = load_settings(with_database=False)
     programs = installed_servers(announce)
     servers = Servers(programs, folder, starts_broker=starts_broker)
-    servers.postgres.configuration["shared_buffers"] = f"{min(psutil.virtual_memory().total >> 23, 4096)}MB"
+    servers.postgres.configuration["shared_buffers"] = f"{min(usable_memory() >> 23, 4096)}MB"
 
     with ExitStack() as cleanup:
         try:

@@ -46,6 +46,7 @@ class State(StrEnum):
 
 class Dependency(StrEnum):
     DATABASE = "database"
+    DATABASE_SETUP = "database setup"  # it answers, but a person must mend something there
     BROKER = "broker"
     DEAD_LETTER_QUEUE = "dead-letter queue"
     DUMP_SERVER = "dump server"

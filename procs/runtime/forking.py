@@ -4,6 +4,7 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
@@ -55,9 +56,17 @@ def die_with_parent() -> None:
 
 def become_worker() -> None:
     die_with_parent()
+    threading.excepthook = _die_with_thread
     bytes(30 * 2**20)  # after freeing this, glibc reuses large buffers and stops mapping each anew
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # these are for the parent to answer
+
+
+def _die_with_thread(death: threading.ExceptHookArgs) -> None:
+    """The parent notices that, where it would wait for ever on a worker that lacks a thread."""
+    if death.exc_type is not MemoryError:
+        threading.__excepthook__(death)
+    os._exit(1)
 
 
 def side_by_side(work: Callable[[Job, Emit], None], jobs: Iterable[Job]) -> Iterator[Any]:

@@ -90,7 +90,16 @@ def configure_logging(level: str, data_type: str = "all") -> None:
     logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     sys.excepthook = lambda *error: log.critical("💥 Crashed", exc_info=error)
-    threading.excepthook = lambda failed: sys.excepthook(*failed[:3])  # type: ignore[arg-type]
+    threading.excepthook = _die_with_thread
+
+
+def _die_with_thread(death: threading.ExceptHookArgs) -> None:
+    """A process that ends is started again, but one that lacks a thread could hang unnoticed."""
+    try:
+        log.critical("💥 Crashed", exc_info=death.exc_value)
+        flush_log()
+    finally:
+        os._exit(1)
 
 
 def _render(_logger: Any, _method: str, event: EventDict) -> bytes:

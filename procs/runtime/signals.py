@@ -12,6 +12,18 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
+    """The death of any thread stops the block too, since another may be waiting for it."""
+    deaths: list[str] = []
+
+    def note_death(death: threading.ExceptHookArgs) -> None:
+        deaths.append(f"{death.exc_type.__name__} ended the thread {death.thread and death.thread.name}")
+        if death.exc_type is not MemoryError:
+            threading.__excepthook__(death)
+        signal.pthread_kill(main_thread, signal.SIGTERM)
+
+    main_thread = threading.get_ident()
+    threading.excepthook = note_death
+
     def interrupt(*_: object) -> None:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
@@ -24,6 +36,8 @@ def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
+        if deaths:
+            raise Failure(f"{deaths[0]}. The same command finishes the job.") from None
         if is_failure:
             raise Failure(
                 "Stopped before everything was stored. The same command finishes the job."

@@ -59,6 +59,10 @@ def _check_database(settings: Settings, database: Database) -> Iterator[Result]:
                 f"as the tables' owner, run: {' '.join(grants)}" if grants else f"{role} may read and write"
             )
             yield Result("privileges", Outcome.FAILED if grants else Outcome.OK, detail)
+            if tables := schema.published_without_identity(connection):
+                cure = "run `brainztableinator migrate`, or give them a REPLICA IDENTITY"
+                detail = f"{', '.join(tables)} are published, and cannot be written without a key: {cure}"
+                yield Result("replication", Outcome.FAILED, detail)
         else:
             behind = f"version {version} of {schema.CORE.latest_version}"
             if schema.may_migrate(connection):

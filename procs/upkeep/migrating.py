@@ -1,5 +1,6 @@
 """What `migrate` does: all that needs the rights of the tables' owner."""
 
+from collections.abc import Callable
 from functools import partial
 
 from db import indexes, schema
@@ -8,9 +9,9 @@ from db.model.data_types import ALL_TYPES
 from db.retrying import retrying_contention
 
 
-def migrate_all(database: Database, *, adds_catalogue: bool) -> list[str]:
+def migrate_all(database: Database, say: Callable[[str], None], *, adds_catalogue: bool) -> list[str]:
     """Returns the names of the migrations applied."""
-    applied = schema.bring_up_to_date(database, with_catalogue=adds_catalogue)
+    applied = schema.bring_up_to_date(database, say, with_catalogue=adds_catalogue)
     with database.reading() as connection:
         has_catalogue = schema.has_catalogue(connection)
     if has_catalogue:

@@ -13,7 +13,8 @@ from tests.support.workload import generate
 pytestmark = pytest.mark.extended
 
 
-def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
+@pytest.mark.parametrize("store", ["khepri", "mnesia"])
+def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path, store):
     with ExitStack() as stack:
         nodes = []
         for name in ("one", "two", "three"):
@@ -22,12 +23,18 @@ def test_the_queue_leader_killed_in_mid_import(programs, servers, tmp_path):
                 programs, tmp_path / name, free_port(), servers.rabbitmq.password, servers.port_mapper
             )
             node.erlang_environment["RABBITMQ_NODENAME"] = f"{name}@localhost"
+            if store == "mnesia":
+                node.erlang_environment["RABBITMQ_FEATURE_FLAGS"] = "-khepri_db"
             write_private(node.home / ".erlang.cookie", "the-same-for-all-three")
             stack.callback(node.stop, patience=0)
             brokers.start(node)
             if nodes:
                 brokers.rabbitmqctl(node, "join_cluster", "one@localhost")
             nodes.append(node)
+        assert (
+            brokers.rabbitmqctl(nodes[0], "eval", "rabbit_khepri:is_enabled().").strip()
+            == str(store == "khepri").lower()
+        )
         hosts = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
         site = stack.enter_context(closing(Site(servers.environment | {"RABBITMQ_HOST": hosts})))
 

@@ -1,35 +1,20 @@
 """TLS, PgBouncer, restricted roles, virtual hosts and several brokers."""
 
-import os
-import signal
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 
-from procs.local.daemon import Daemon, accepts_connections, free_port
+from procs.local.daemon import free_port
 from procs.local.servers import Servers
 from tests.support import brokers
 from tests.support.certificates import make_certificates
 from tests.support.dumps import write_dump
 from tests.support.messages import records
-from tests.support.needs import program
+from tests.support.pgbouncer import pgbouncer
 from tests.support.site import Site
 from tests.support.workload import generate, next_dump
-
-PGBOUNCER = """
-[databases]
-* = host=127.0.0.1 port={server_port}
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = scram-sha-256
-auth_file = {folder}/users.txt
-pool_mode = {mode}
-default_pool_size = {pool}
-"""
 
 
 def imports_two_dumps(site):
@@ -76,22 +61,8 @@ def test_tls_to_both_servers_verifies_their_certificates(programs):
 
 @pytest.mark.parametrize(("mode", "pool"), [("session", 12), ("transaction", 3)])
 def test_through_pgbouncer(private_site, servers, mode, pool):
-    site, port, login = private_site, free_port(), private_site.settings
-    site.folder.chmod(0o755)
-    (site.folder / "users.txt").write_text(f'"{login.postgres_username}" "{login.postgres_password}"')
-    details = {
-        "server_port": servers.postgres.port,
-        "port": port,
-        "folder": site.folder,
-        "mode": mode,
-        "pool": pool,
-    }
-    (site.folder / "pgbouncer.ini").write_text(PGBOUNCER.format(**details))
-    bouncer = Daemon("PgBouncer", site.folder / "pgbouncer.log", signal.SIGKILL)
-    user = {"user": "nobody"} if os.geteuid() == 0 else {}
-    bouncer.launch([program("pgbouncer"), site.folder / "pgbouncer.ini"], {}, **user)
-    try:
-        bouncer.wait_until(lambda: accepts_connections(port))
+    site = private_site
+    with pgbouncer(site, servers.postgres.port, mode, pool) as port:
         service = site.start(POSTGRES_HOST=f"127.0.0.1:{port}", POSTGRES_BATCH_SIZE=200)
         imports_two_dumps(site)
         assert service.events("Waiting") == []
@@ -105,8 +76,6 @@ def test_through_pgbouncer(private_site, servers, mode, pool):
         service.kill()
         for command in ("check", "verify", "prune"):
             site.command(command, POSTGRES_HOST=f"127.0.0.1:{port}")
-    finally:
-        bouncer.stop()
 
 
 def test_a_role_without_ddl_rights_is_told_what_it_needs_and_then_works(private_site):

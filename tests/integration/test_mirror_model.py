@@ -130,7 +130,7 @@ class Mirror(RuleBasedStateMachine):
         """Returns what went wrong. A type of which nothing is said must be exact."""
         environment = self.site.environment | {"METABRAINZ_TOKEN": TOKEN}
         with closing(new_database(chosen := load_settings(environment))) as database:
-            mirrors = remember(database, Choice([ALL_TYPES[kind] for kind in SIZES]), dry_run=False)
+            mirrors = remember(database, Choice([ALL_TYPES[kind] for kind in SIZES]), print, dry_run=False)
             events = list(
                 next(Sync(chosen, LoadOptions(prune=True, **options), database, mirrors, print).rounds())
             )
@@ -195,7 +195,8 @@ class Mirror(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(0 if os.getenv("EXAMPLES") else 240)
-def test_after_any_history_one_undisturbed_sync_leaves_the_models_tables(site, server):
+def test_after_any_history_one_undisturbed_sync_leaves_the_models_tables(site, server, monkeypatch):
+    monkeypatch.setattr("procs.dumps.mirror.hourly.REQUESTS_A_SECOND", 1000)
     service = site.start(DATA_TYPES="labels")
     examples = int(os.getenv("EXAMPLES") or 5)
     with fork_server("procs.dumps.loading.workers"):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
@@ -17,6 +18,7 @@ class DumpServer:
         self.last_packet = 0
         self.knows_ranges = True
         self.mishaps = {}  # by the end of a path: what happens to its next GETs, in turn
+        self.mishap_methods = ("GET",)
         self.requests = []
         self._released = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"owner": self}))
@@ -45,6 +47,7 @@ class _Request:
     def __init__(self, handler):
         self.method, self.headers, self.target = handler.command, handler.headers, handler.path
         self.path = urlsplit(handler.path).path
+        self.time = time.monotonic()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -56,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         owner.requests.append(request := _Request(self))
         path = request.path.removeprefix("/moved")
         waiting = next((each for end, each in owner.mishaps.items() if path.endswith(end)), None)
-        mishap = waiting.pop(0) if waiting and self.command == "GET" else None
+        mishap = waiting.pop(0) if waiting and self.command in owner.mishap_methods else None
         if callable(mishap):
             mishap = mishap()
         token = parse_qs(urlsplit(self.path).query).get("token")
@@ -68,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if mishap == "busy":
             return self._answer(503, headers={"Retry-After": "1"})
+        if mishap == "come back tomorrow":
+            return self._answer(429, headers={"Retry-After": "86400"})
         if mishap == "redirect":
             return self._answer(302, headers={"Location": f"/moved{self.path}"})
         is_hourly = path.startswith("/api/json-dumps/")

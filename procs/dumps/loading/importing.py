@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -65,6 +66,16 @@ class Context:
         self.reporting.of(data_type).reached(Dependency.DATABASE)
         return current
 
+    def finish_tables(self, data_type: DataType, *, with_catalogue: bool) -> None:
+        """Build the indexes that are missing, and renew the statistics."""
+        if with_catalogue:
+            self.build_indexes(data_type)
+        self.analyze([data_type.table, *(data_type.child_tables if with_catalogue else ())], data_type)
+
+    def build_indexes(self, data_type: DataType) -> None:
+        missing = self.reporting.retrying(partial(indexes.missing, self.database, data_type), data_type)
+        self.workers.do_chores([partial(indexes.build, wanted=[index]) for index in missing], data_type)
+
     def analyze(self, tables: list[Table], data_type: DataType | None) -> None:
         stale = self.reporting.retrying(
             partial(indexes.with_stale_statistics, self.database, tables), data_type
@@ -127,7 +138,7 @@ class Importer:
             return None
         if not (entry := current.loaded_from(source, self._files.version)):
             return None
-        self._build_indexes()  # if someone has dropped one
+        self._finish_tables()  # that load may have been stopped before it could
         records = entry.expected or 0
         counts = Counts(unchanged=records)
         return Finished(self._data_type, records, entry.key, counts=counts, entry=entry, was_passed_over=True)
@@ -168,14 +179,14 @@ class Importer:
         try:
             unreadable = self._read()
         except Failure as failure:
-            if not isinstance(failure, TooOld):
-                self._retrying(partial(self._note_failure, lease, failure))
-            self._build_indexes()  # for what was stored before
+            with suppress(Failure):  # the first says more
+                if not isinstance(failure, TooOld):
+                    self._retrying(partial(self._note_failure, lease, failure))
+                self._finish_tables()  # for what was stored before
             raise
-        self._build_indexes()
-        children = self._data_type.child_tables if self._options.with_catalogue else ()
-        self._context.analyze([self._data_type.table, *children], self._data_type)
+        # It ends first, so that trouble with an index never costs a second reading.
         reader.finished.entry = self._retrying(partial(self._end, lease, unreadable, before.damaged_tables))
+        self._finish_tables()
         return reader.finished
 
     def _new_reader(self, emit: Callable[[Event], None]) -> Reader:
@@ -255,11 +266,14 @@ class Importer:
 
     def _end(self, lease: Lease, unreadable: int, damaged_tables: list[str]) -> Import:
         data_type, origin = self._data_type, self._reader.origin
+        refused = self._reader.finished.counts.dead_lettered  # the ledger counts a repeated task's twice
         with lease.writing(self._database) as connection:
             markers.apply(
                 connection, data_type, Ending(Marker("file_complete", self._reader.finished.records), origin)
             )
-            ledger.update(connection, self._entry(connection).id, unreadable=unreadable)
+            ledger.update(
+                connection, self._entry(connection).id, unreadable=unreadable, dead_lettered=refused
+            )
         verdicts.give_verdicts(self._database, data_type)
         with lease.writing(self._database, locks_tables=False) as connection:
             entry = self._entry(connection)
@@ -279,17 +293,18 @@ class Importer:
             return has_rows(connection, self._data_type.table)
 
     def _prepare_indexes(self) -> None:
+        if not self._options.with_catalogue:
+            return
+        self._retrying(partial(indexes.require_buildable, self._database, self._data_type))
         if self._write_options.rewrite:
-            self._build_indexes()  # it deletes every entity's child rows, and must be able to find them
-        elif self._options.with_catalogue:
+            # It deletes every entity's child rows, and must be able to find them.
+            self._context.build_indexes(self._data_type)
+        else:
             are_empty = self._retrying(partial(indexes.prepare_for_load, self._database, self._data_type))
             self._write_options = replace(self._write_options, children_began_empty=are_empty)
 
-    def _build_indexes(self) -> None:
-        if self._options.with_catalogue:
-            missing = self._retrying(partial(indexes.missing, self._database, self._data_type))
-            chores = [partial(indexes.build, wanted=[index]) for index in missing]
-            self._context.workers.do_chores(chores, self._data_type)
+    def _finish_tables(self) -> None:
+        self._context.finish_tables(self._data_type, with_catalogue=self._options.with_catalogue)
 
     def _standing(self) -> Standing:
         return self._context.standing(self._data_type, with_catalogue=self._options.with_catalogue)

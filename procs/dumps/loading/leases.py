@@ -11,6 +11,7 @@ from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
 from db.lease import SILENCE_SECONDS, Holder, HolderKind, Lease
 from db.model.data_types import DataType
+from procs.dumps.errors import DatabaseUnfit
 from procs.dumps.loading.reporting import Reporting
 
 _ASK_SECONDS = 0.1
@@ -66,7 +67,12 @@ class Leases:
             is_waiting = not all(request.granted.done() for request in self._requests)
             self._changed.wait(_ASK_SECONDS if is_waiting else _HEARTBEAT_SECONDS)
             self._changed.clear()
-            self._reporting.retrying(self._tend_all)
+            try:
+                self._reporting.retrying(self._tend_all)
+            except DatabaseUnfit as failure:
+                for request in list(self._requests):
+                    if not request.granted.done():
+                        request.granted.set_exception(failure)
         with suppress(DatabaseUnavailable):
             for request in self._requests:
                 request.lease.release(self._database)
@@ -86,8 +92,8 @@ class Leases:
     def _tend(self, request: _Request) -> None:
         lease = request.lease
         if request.is_over:
-            lease.release(self._database)
             self._requests.remove(request)
+            lease.release(self._database)  # if this fails, the lease lapses by itself
             return
         holder = lease.ask(self._database)
         if holder.token == lease.token:

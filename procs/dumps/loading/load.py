@@ -1,6 +1,5 @@
 """A whole load: its types side by side on a few threads, all served by the same worker processes."""
 
-import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -17,20 +16,19 @@ from db.model.tables import LINKS, RELATIONSHIPS
 from db.model.versions import is_older
 from procs.dumps.dump_file import with_schema_numbers
 from procs.dumps.events import Event, Failed, Finished, Notice, Pruned
+from procs.dumps.loading import capacity
 from procs.dumps.loading.importing import Context, Importer, too_old
 from procs.dumps.loading.leases import Leases
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
 from procs.dumps.options import LoadOptions
 from procs.dumps.sources import ImportFiles, Source, as_dumps
-from procs.ingest.pool import connection_limit
 from procs.runtime.board import State
 from procs.runtime.database import new_database
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
 
-_TYPES_AT_ONCE = 2  # while one type's indexes are built, the other keeps the workers busy
 _TEXT_A_PACKED_BYTE = 12
 
 
@@ -38,20 +36,21 @@ class Loader:
     """The schema must be up to date, and the fork server running. Workers start when there is work."""
 
     def __init__(
-        self, settings: Settings, database: Database, reporting: Reporting, *, dry_run: bool
+        self, settings: Settings, database: Database, reporting: Reporting, options: LoadOptions
     ) -> None:
         self._reporting = reporting
         self._is_closed = False
         self._cleanup = ExitStack()
-        workers, types_at_once = len(os.sched_getaffinity(0)), _TYPES_AT_ONCE
-        if not dry_run:
-            # The rest are for a service and for readers.
-            connections = reporting.retrying(partial(connection_limit, database)) // 2
-            types_at_once = _TYPES_AT_ONCE if connections > 2 * _TYPES_AT_ONCE else 1
-            workers = max(min(workers, connections - types_at_once - 1), 1)
+        if options.dry_run:
+            workers, types_at_once = capacity.of_machine(options)
+        else:
+            workers, types_at_once = reporting.retrying(
+                partial(capacity.of_database, settings, options, database, reporting.say)
+            )
         others = [new_database(settings) for _ in range(types_at_once - 1)]
         for each in others:
             self._cleanup.callback(each.abandon)
+        reporting.spare_databases = [database, *others]
         leases = self._cleanup.enter_context(closing(Leases(new_database(settings), reporting)))
         pool = self._cleanup.enter_context(closing(Workers(settings, workers, reporting)))
         self.context = Context(database, pool, leases, reporting, unwritten_entities=set())
@@ -187,6 +186,8 @@ class Loader:
         try:
             for files in imports:
                 self._reporting.emit(Importer(context, files, options).run())
+        except MemoryError:
+            self._reporting.emit(Failed(Failure(f"{data_type.name}: out of memory."), data_type))
         except Failure as failure:
             self._reporting.emit(
                 Failed(failure, data_type)

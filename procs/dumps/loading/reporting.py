@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
+from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
 from db.model.data_types import DataType
 from db.retrying import Retry
+from procs.dumps.errors import DatabaseUnfit
 from procs.dumps.events import Event
 from procs.dumps.reader import Result
 from procs.runtime.board import Dependency, Progress
@@ -19,7 +21,10 @@ T = TypeVar("T")
 
 def retrying(job: Callable[[], T], tell: Callable[[str | None], None]) -> T:
     """`Replaced` is waited out too: a load gets its type back when the other writer is done."""
-    return Retry((DatabaseUnavailable, Replaced), tell=tell).call(job)
+    try:
+        return Retry((DatabaseUnavailable, Replaced), tell=tell).call(job)
+    except DatabaseUnavailable as failure:
+        raise DatabaseUnfit(str(failure)) from None
 
 
 class Reporting:
@@ -28,6 +33,7 @@ class Reporting:
         self.reporters = {data_type.name: Reporter() for data_type in data_types}
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.say = say
+        self.spare_databases: list[Database] = []  # in an outage, a worker may be waiting for one of these
         self._outage_reasons: set[str] = set()
         self._lock = threading.Lock()
 
@@ -41,6 +47,12 @@ class Reporting:
 
     def retrying(self, job: Callable[[], T], data_type: DataType | None = None) -> T:
         return retrying(job, partial(self.note_outage, data_type))
+
+    def holding_on(self, job: Callable[[], T]) -> T:
+        """Even if only a person can mend what is wrong."""
+        return Retry(DatabaseUnavailable, waits_for_person=True, tell=partial(self.note_outage, None)).call(
+            job
+        )
 
     def add(self, data_type: DataType, result: Result, expected: int | None) -> None:
         reporter, counts = self.of(data_type), result.counts
@@ -60,6 +72,8 @@ class Reporting:
 
     def note_outage(self, data_type: DataType | None, reason: str | None) -> None:
         """With no reason, it is over. Each reason is said once, however many writers meet it."""
+        for database in self.spare_databases if reason else ():
+            database.close_if_idle()
         with self._lock:
             if reason is None:
                 if self._outage_reasons:

@@ -4,6 +4,7 @@ Not a ProcessPoolExecutor: that cannot kill its workers, and its named semaphore
 """
 
 import gc
+import os
 import queue
 import threading
 import traceback
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -21,17 +22,25 @@ from db import held
 from db.connection import Database
 from db.lease import Lease
 from db.model.data_types import DataType
-from db.model.envelopes import Batch, Envelope, Origin, of_one_kind
+from db.model.envelopes import Arrival, Batch, Envelope, Origin, of_one_kind
 from db.writer import WriteOptions
-from procs.dumps.lines import Parsed
+from procs.dumps.lines import Parsed, lost
 from procs.dumps.loading.reporting import Reporting, retrying
-from procs.dumps.reader import Result, Task, do_task
+from procs.dumps.reader import NumberedLine, Result, Task, do_task, lines_one_by_one
 from procs.ingest.ingest import Ingest, Job, Meter
 from procs.ingest.pool import Pool
 from procs.runtime.database import new_database
 from procs.runtime.errors import Failure
 from procs.runtime.forking import CONTEXT, become_worker
 from procs.runtime.settings import Settings
+
+_IDLE_SECONDS = 1  # then a worker gives up its connection, for which another may be waiting
+_MOST_DEADLY_LINES = 20  # in one task; past that, it is hardly the lines that are at fault
+_DEADLY = "its worker died each time that it was read: out of memory?"
+
+
+class _WorkerDied(Exception):
+    """Or it ran out of memory, or we did in talking to it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class Destination:
     origin: Origin
     options: WriteOptions
     expected: int | None
+    arrival: Arrival = Arrival.FRESH
 
 
 class _Work(NamedTuple):
@@ -61,12 +71,17 @@ class _Worker:
         self._retrying = partial(retrying, tell=lambda reason: pipe.send(_OutageNews(reason)))
         self._ingests: dict[str, Ingest] = {}  # by type; each remembers what size of write gets through
 
+    def rest(self) -> None:
+        self._pool.close()
+
     def answer(self, work: _Work) -> Result | Exception | None:
         try:
             if work.task:
                 return do_task(work.task, partial(self._write, work.destination))
             if work.chore:
                 self._retrying(partial(work.chore, self._pool.first))
+        except MemoryError:
+            os._exit(1)  # its connection may be in mid-statement
         except Exception as error:
             error.add_note("".join(traceback.format_tb(error.__traceback__)))  # which does not travel
             return error
@@ -84,7 +99,7 @@ class _Worker:
         meter = Meter(result.counts, defaultdict(float, result.phase_seconds))
         for envelopes in of_one_kind(parsed.envelopes):
             batch = Batch(
-                envelopes, destination.origin, expected=destination.expected, rewrite=options.rewrite
+                envelopes, destination.origin, destination.arrival, destination.expected, options.rewrite
             )
             job = Job(batch, meter)
             self._retrying(partial(ingest.write, job))
@@ -108,24 +123,123 @@ def _serve(settings: Settings, pipe: Connection) -> None:
     gc.freeze()
     gc.set_threshold(1_000_000)  # a batch makes many objects and no cycles
     worker = _Worker(settings, pipe)
-    with suppress(EOFError, BrokenPipeError):  # the load has ended
+    with suppress(EOFError, BrokenPipeError, MemoryError):  # the load has ended, or will see that we have
         while True:
+            if not pipe.poll(_IDLE_SECONDS):
+                worker.rest()
             pipe.send(worker.answer(pipe.recv()))
 
 
+class _Process:
+    """One worker as the load sees it. It is started when there is work for it, and again if it has died."""
+
+    def __init__(self, settings: Settings, reporting: Reporting) -> None:
+        self._settings = settings
+        self._reporting = reporting
+        self._process: BaseProcess | None = None
+        self._pipe: Connection | None = None
+        self._starting = threading.Lock()
+        self._is_closed = False
+
+    def do(self, work: _Work) -> Any:
+        try:
+            return self._ask(work)
+        except _WorkerDied:
+            if work.task:
+                return self._do_in_parts(work, work.task)
+            raise _out_of_memory() from None
+
+    def close(self) -> None:
+        """No work is lost by killing it: what is not committed is done by the next load."""
+        with self._starting:
+            self._is_closed = True
+            self._kill()
+
+    def hang_up(self) -> None:
+        pipe, self._pipe = self._pipe, None
+        if pipe:
+            pipe.close()
+
+    def _do_in_parts(self, work: _Work, task: Task) -> Result:
+        """Halve what kills a worker, until a line does so twice by itself. That line is then left out."""
+        destination = work.destination and replace(work.destination, arrival=Arrival.REPEATED)
+        result, lines = lines_one_by_one(task)
+
+        def is_survived(part: list[NumberedLine]) -> bool:
+            limit = task.limit and task.limit - result.good_records
+            if limit == 0:
+                return True
+            with suppress(_WorkerDied):
+                result.add(
+                    self._ask(
+                        _Work(work.data_type, Task(result.parser, limit, numbered_lines=part), destination)
+                    )
+                )
+                return True
+            return False
+
+        parts, deadly_lines = [lines], 0
+        while parts:
+            part = parts.pop()
+            if is_survived(part):
+                continue
+            if len(part) > 1:
+                parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+            elif not is_survived(part):
+                deadly_lines += 1
+                stand_ins = [line._replace(text=lost(line.text, _DEADLY)) for line in part]
+                if deadly_lines > _MOST_DEADLY_LINES or not is_survived(stand_ins):
+                    raise _out_of_memory()
+        return result
+
+    def _ask(self, work: _Work) -> Any:
+        try:
+            pipe = self._pipe or self._start()
+            pipe.send(work)
+            while isinstance(answer := pipe.recv(), _OutageNews):
+                self._reporting.note_outage(work.data_type, answer.reason)
+        except (EOFError, OSError, MemoryError):
+            with self._starting:
+                self._kill()
+            self.hang_up()
+            raise _WorkerDied from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _start(self) -> Connection:
+        with self._starting:
+            if self._is_closed:
+                raise Failure("The load has ended.")
+            self._pipe, theirs = CONTEXT.Pipe()
+            with theirs:
+                process = CONTEXT.Process(target=_serve, args=(self._settings, theirs))
+                process.start()
+                self._process = process
+            return self._pipe
+
+    def _kill(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.join()
+
+
+def _out_of_memory() -> Failure:
+    return Failure(
+        "Workers keep dying: out of memory? Try fewer, with --workers. Running this again is safe."
+    )
+
+
 class Workers:
-    """Each is started when there is work for it, and has a thread here that feeds it."""
+    """Each has a thread here that feeds it."""
 
     def __init__(self, settings: Settings, count: int, reporting: Reporting) -> None:
         self.count = count
-        self._settings = settings
-        self._reporting = reporting
         self._requests: queue.SimpleQueue[tuple[_Work, Future[Any]] | None] = queue.SimpleQueue()
-        self._processes: list[BaseProcess] = []
-        self._starting = threading.Lock()
-        self._is_closed = False
-        for _ in range(count):
-            threading.Thread(target=self._feed, daemon=True).start()
+        self._processes = [_Process(settings, reporting) for _ in range(count)]
+        for process in self._processes:
+            threading.Thread(target=self._feed, args=(process,), name="feeder", daemon=True).start()
 
     def submit(self, task: Task, destination: Destination | None) -> Future[Result]:
         return self._request(_Work(task.parser.data_type, task, destination))
@@ -136,52 +250,22 @@ class Workers:
             running.result()
 
     def close(self) -> None:
-        """No work is lost by killing them: what is not committed is done by the next load."""
-        with self._starting:
-            self._is_closed = True
-            for process in self._processes:
-                process.kill()
-        for _ in range(self.count):
-            self._requests.put(None)
         for process in self._processes:
-            process.join()
+            process.close()
+            self._requests.put(None)
 
     def _request(self, work: _Work) -> Future[Any]:
         future: Future[Any] = Future()
         self._requests.put((work, future))
         return future
 
-    def _feed(self) -> None:
-        pipe = None
+    def _feed(self, process: _Process) -> None:
         while request := self._requests.get():
             work, future = request
             if future.set_running_or_notify_cancel():
                 try:
-                    pipe = pipe or self._start_worker()
-                    answer = self._ask(pipe, work)
-                except (EOFError, OSError):
-                    pipe = None
-                    answer = Failure("A worker was killed: out of memory? Running this again is safe.")
-                if isinstance(answer, Exception):
-                    future.set_exception(answer)
-                else:
-                    future.set_result(answer)
+                    future.set_result(process.do(work))
+                except Exception as error:
+                    future.set_exception(error)
             del request, work, future  # or they would be kept until the next one comes
-        if pipe:
-            pipe.close()
-
-    def _start_worker(self) -> Connection:
-        ours, theirs = CONTEXT.Pipe()
-        with self._starting, theirs:
-            if self._is_closed:
-                raise EOFError
-            process = CONTEXT.Process(target=_serve, args=(self._settings, theirs))
-            process.start()
-            self._processes.append(process)
-        return ours
-
-    def _ask(self, pipe: Connection, work: _Work) -> Any:
-        pipe.send(work)
-        while isinstance(answer := pipe.recv(), _OutageNews):
-            self._reporting.note_outage(work.data_type, answer.reason)
-        return answer
+        process.hang_up()

@@ -1,6 +1,6 @@
 """Which types a mirror has, and whether it has the catalogue."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from db import mirror, schema
@@ -18,10 +18,12 @@ class Choice:
     with_catalogue: bool | None = None
 
 
-def remember(database: Database, choice: Choice, *, dry_run: bool) -> dict[str, Mirror]:
+def remember(
+    database: Database, choice: Choice, say: Callable[[str], None], *, dry_run: bool
+) -> dict[str, Mirror]:
     """Migrates first. Returns the mirror of each type that is to be kept current."""
     if not dry_run:
-        schema.bring_up_to_date(database, with_catalogue=False)
+        schema.bring_up_to_date(database, say, with_catalogue=False)
     with database.reading() as connection:
         is_migrated = schema.current_version(connection) == schema.CORE.latest_version
         known = mirror.read(connection) if is_migrated else {}
@@ -38,7 +40,7 @@ def remember(database: Database, choice: Choice, *, dry_run: bool) -> dict[str, 
         mirrors[data_type.name] = earlier if earlier and not gains_catalogue else Mirror()
         mirrors[data_type.name].with_catalogue = with_catalogue
     if not dry_run:
-        schema.bring_up_to_date(database, with_catalogue=with_catalogue)
+        schema.bring_up_to_date(database, say, with_catalogue=with_catalogue)
         with database.writing() as connection:
             mirror.write(connection, mirrors)
     return mirrors

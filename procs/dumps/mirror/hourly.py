@@ -11,21 +11,25 @@ from urllib.parse import urlencode
 
 from db.mirror import Mirror
 from db.model.data_types import DataType
-from procs.dumps.download import Url
+from procs.dumps.download import Pace, Url
 from procs.dumps.errors import AccessRefused, NotFound
 from procs.dumps.remote import archive_name, describe
 from procs.dumps.sources import Source
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 
+REQUESTS_A_SECOND = 4  # MetaBrainz bans clients that hammer it
 _LATE_SECONDS = 6 * 3600
+_LATE_PACKETS = 24
 _MOST_PACKETS = 24 * 14  # an older gap is left to the next full dump
 
 
 class HourlyDumps:
     def __init__(self, settings: Settings) -> None:
         query = urlencode({"token": settings.secret("metabrainz_token")})
-        self._api = Url(f"{settings.metabrainz_api_url}?{query}", settings.download_timeout)
+        self._api = Url(
+            f"{settings.metabrainz_api_url}?{query}", settings.download_timeout, Pace(REQUESTS_A_SECOND)
+        )
         self._token_variable = settings.variable("metabrainz_token")
 
     def newest_packet(self) -> int:
@@ -61,7 +65,8 @@ def give_up_on_absent(mirror: Mirror, absent: Iterable[int], latest_seen: int, n
     """`absent` are the packets without this type's archive; `latest_seen` is the last with any type's."""
     for packet in mirror.awaited.keys() & set(absent):
         overtaken_at = mirror.awaited[packet]
-        if overtaken_at is not None and now - overtaken_at > _LATE_SECONDS:
+        is_long_overtaken = overtaken_at is not None and now - overtaken_at > _LATE_SECONDS
+        if is_long_overtaken or latest_seen - packet > _LATE_PACKETS:
             del mirror.awaited[packet]
         elif overtaken_at is None and packet < latest_seen:
             mirror.awaited[packet] = now

@@ -16,7 +16,7 @@ from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, DataType
 from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import NotFound, NotYet, TooOld, TryLater
+from procs.dumps.errors import DatabaseUnfit, NotFound, NotYet, TooOld, TryLater
 from procs.dumps.events import Behind, Event, Failed, Finished, Notice
 from procs.dumps.loading.importing import fingerprint, identity, retry_refused
 from procs.dumps.loading.load import Loader
@@ -50,6 +50,7 @@ class Sync:
         self._database = database
         self._mirrors = mirrors
         self._failures: list[Failed] = []
+        self._unfit_pause = 1
         self.reporting = Reporting([ALL_TYPES[name] for name in mirrors], say)
 
     def rounds(self) -> Iterator[Iterator[Event]]:
@@ -58,26 +59,42 @@ class Sync:
             yield self._round()
             self._options = replace(self._options, rewrite=False, allow_older=False)  # once is what was meant
             self._database.close()
-            asked = [each.failure.seconds for each in self._failures if isinstance(each.failure, TryLater)]
-            interval = self._settings.sync_interval
-            time.sleep(max(min(interval, _RETRY_SECONDS), *asked) if asked else interval)
+            time.sleep(self._pause())
 
     def _round(self) -> Iterator[Event]:
         self._failures = []
-        loader = Loader(self._settings, self._database, self.reporting, dry_run=self._options.dry_run)
-        with closing(loader):
-            for event in _Round(self._settings, self._options, loader, self._mirrors).run():
-                if isinstance(event, Failed):
-                    self._failures.append(event)
-                yield event
+        try:
+            with closing(Loader(self._settings, self._database, self.reporting, self._options)) as loader:
+                for event in _Round(self._settings, self._options, loader, self._mirrors).run():
+                    if isinstance(event, Failed):
+                        self._failures.append(event)
+                    yield event
+        except DatabaseUnfit as failure:
+            self._failures.append(Failed(failure))
+            yield Failed(failure)
         self._show_health()
+
+    def _pause(self) -> float:
+        failures = [each.failure for each in self._failures]
+        interval = self._settings.sync_interval
+        asked = [each.seconds for each in failures if isinstance(each, TryLater)]
+        if any(isinstance(each, DatabaseUnfit) for each in failures):
+            self._unfit_pause = min(
+                self._unfit_pause * 2, _RETRY_SECONDS
+            )  # someone may be mending it right now
+            return max(min(interval, self._unfit_pause), *asked, 0)
+        self._unfit_pause = 1
+        return max(min(interval, _RETRY_SECONDS), *asked) if asked else interval
 
     def _show_health(self) -> None:
         # A dump that is still being uploaded is ordinary. The alert on a mirror's age covers a stuck one.
         failures = [each for each in self._failures if not isinstance(each.failure, NotYet)]
         for name, reporter in self.reporting.reporters.items():
             own = [each.failure for each in failures if each.data_type in (None, ALL_TYPES[name])]
-            reporter.note_outage(Dependency.DUMP_SERVER, str(own[0]) if own else None)
+            of_database = [str(each) for each in own if isinstance(each, DatabaseUnfit)]
+            of_server = [str(each) for each in own if not isinstance(each, DatabaseUnfit)]
+            reporter.note_outage(Dependency.DATABASE_SETUP, next(iter(of_database), None))
+            reporter.note_outage(Dependency.DUMP_SERVER, next(iter(of_server), None))
             reporter.enter(State.IDLE)
 
 
@@ -102,6 +119,7 @@ class _Round:
             steps = [
                 self._retry_refused,
                 self._load_full_dump,
+                self._finish_indexes,
                 self._prune,
                 self._load_hourly_dumps,
                 self._say_what_is_behind,
@@ -199,6 +217,15 @@ class _Round:
                 if counts.handled:
                     yield Finished(data_type, counts.handled, gap.entry.key, counts=counts, entry=gap.entry)
 
+    def _finish_indexes(self) -> Iterator[Event]:
+        """After a round that stored a dump, and was stopped or failed before it had built them all."""
+        for data_type in self._data_types:
+            try:
+                if self._standing(data_type).last_read:
+                    self._context.finish_tables(data_type, with_catalogue=self._options.with_catalogue)
+            except Failure as failure:
+                yield Failed(failure, data_type)
+
     def _prune(self) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""
         if self._options.prune:
@@ -235,7 +262,8 @@ class _Round:
                     source = server.look_for(packet, data_type)
                 except Failure as failure:
                     unreachable.add(data_type)
-                    failures_in_a_row += 1
+                    is_told_to_wait = isinstance(failure, TryLater) and failure.seconds
+                    failures_in_a_row += _MOST_FAILURES_IN_A_ROW if is_told_to_wait else 1
                     yield Failed(failure, data_type if failures_in_a_row < _MOST_FAILURES_IN_A_ROW else None)
                     continue
                 failures_in_a_row = 0

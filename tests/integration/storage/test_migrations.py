@@ -56,7 +56,9 @@ def test_instances_that_start_together_apply_each_migration_once(site):
     with ThreadPoolExecutor(6) as threads:
         databases = [site.database() for _ in range(6)]
         applied = list(
-            threads.map(lambda database: schema.bring_up_to_date(database, with_catalogue=False), databases)
+            threads.map(
+                lambda database: schema.bring_up_to_date(database, print, with_catalogue=False), databases
+            )
         )
     assert sorted(map(len, applied)) == [0] * 5 + [schema.CORE.latest_version]
 
