@@ -19,7 +19,7 @@ from db.tables.bulk import array
 
 _PAGE_BYTES = 8 * 2**20
 _MOST_KEPT = 1000  # for each import; any more are read from the dump again
-_LARGEST_KEPT = 16 * 2**20
+LARGEST_KEPT = 2**28  # more than jsonb can hold
 
 
 class Purpose(StrEnum):
@@ -52,15 +52,19 @@ def add(connection: Connection, data_type: DataType, purpose: Purpose, messages:
 
 
 def oldest(connection: Connection, data_type: DataType, purpose: Purpose, most: int) -> list[Held]:
+    return _page(connection, "data_type = %s AND purpose = %s", [data_type.name, purpose.value], most)
+
+
+def _page(connection: Connection, condition: str, parameters: Sequence[Any], most: int) -> list[Held]:
     """Up to that many, and only a few megabytes unless the first alone is larger."""
     rows = connection.execute(
         f"""
         SELECT headers, body, id, deaths FROM (
             SELECT *, sum(length(body)) OVER (ORDER BY id) - length(body) AS bytes_before
-            FROM (SELECT * FROM {HELD} WHERE data_type = %s AND purpose = %s ORDER BY id LIMIT %s) AS first
+            FROM (SELECT * FROM {HELD} WHERE {condition} ORDER BY id LIMIT %s) AS first
         ) AS sized WHERE bytes_before < %s ORDER BY id
         """,
-        [data_type.name, purpose.value, most, _PAGE_BYTES],
+        [*parameters, most, _PAGE_BYTES],
         binary=True,
     )
     return [
@@ -89,7 +93,6 @@ def remove(connection: Connection, messages: Sequence[Held]) -> None:
 def keep(connection: Connection, data_type: DataType, import_id: int, refused: Sequence[Envelope]) -> None:
     count = one_value(connection, f"SELECT count(*) FROM {HELD} WHERE import_id = %s", [import_id])
     bodies = [msgspec.msgpack.encode(_Kept(each.mbid, each.body, each.catalogue)) for each in refused]
-    bodies = [body for body in bodies if len(body) <= _LARGEST_KEPT]
     statement = f"COPY {HELD} (data_type, purpose, import_id, headers, body) FROM STDIN (FORMAT binary)"
     with connection.cursor().copy(statement) as copy:
         copy.set_types(["text", "text", "bigint", "bytea", "bytea"])
@@ -97,14 +100,10 @@ def keep(connection: Connection, data_type: DataType, import_id: int, refused: S
             copy.write_row((data_type.name, Purpose.KEPT.value, import_id, b"{}", body))
 
 
-def kept_after(connection: Connection, import_id: int, last_id: int, most: int) -> dict[int, Envelope]:
-    """By their ids, in their order."""
-    rows = connection.execute(
-        f"SELECT id, body FROM {HELD} WHERE import_id = %s AND id > %s ORDER BY id LIMIT %s",
-        [import_id, last_id, most],
-        binary=True,
-    )
-    kept = {row_id: msgspec.msgpack.decode(body, type=_Kept) for row_id, body in rows}
+def kept_after(connection: Connection, import_id: int, last_id: int) -> dict[int, Envelope]:
+    """The next few, by their ids."""
+    page = _page(connection, "import_id = %s AND id > %s", [import_id, last_id], _MOST_KEPT)
+    kept = {each.id: msgspec.msgpack.decode(each.body, type=_Kept) for each in page}
     return {row_id: Envelope(each.body, each.mbid, catalogue=each.catalogue) for row_id, each in kept.items()}
 
 

@@ -11,6 +11,7 @@ from db.model.tables import TYPES
 
 class Mirror(Struct):
     with_catalogue: bool = True
+    follows: int = 0  # the last hourly dump that the full one includes
     last_packet: int = 0  # the last hourly dump that has been asked for
     # Hourly dumps that had no archive when they were asked for, and may yet get one. Each has the time at
     # which a later dump was first seen, or None.

@@ -87,7 +87,7 @@ def overtaken_by_hourly(
         SELECT dump_version::text, array_agg(mbid::text) FROM {HOURLY} AS hourly
         JOIN {IMPORTS} AS import ON import.id = hourly.import_id
         WHERE hourly.data_type = %(type)s AND mbid = ANY (%(mbids)s::uuid[])
-            AND EXISTS (SELECT FROM {data_type.table} WHERE mbid = hourly.mbid AND mapping IS NOT NULL)
+            AND EXISTS (SELECT FROM {data_type.table} WHERE mbid = hourly.mbid)
         GROUP BY import.id
         """,
         {"type": data_type.name, "mbids": array(mbids)},

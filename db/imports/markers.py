@@ -82,6 +82,7 @@ def _undo_repeat(connection: Connection, data_type: DataType, ending: Ending) ->
             """,
             {"ended": ended.id, "current": current.id, "fresh": Arrival.FRESH.value},
         )
+        ledger.update(connection, ended.id, last_write=max(ended.last_write, current.last_write))
         connection.execute(
             f"DELETE FROM {IMPORTS} WHERE id = %(id)s"
             f" AND NOT EXISTS (SELECT FROM {SIGHTINGS} WHERE import_id = %(id)s)",

@@ -151,6 +151,7 @@ def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
             children.delete(connection, data_type, gone)
         removed = [mbid for mbid, is_removal in rows if is_removal]
         changes.note(connection, data_type, judged.id, ChangeKind.REMOVED, removed)
+        # Removing counts as a write of that import, so an earlier one can tell that it has been undone.
         connection.execute(
             f"UPDATE {IMPORTS} SET vanished = greatest(vanished - %s, 0),"
             " last_write = greatest(last_write, began_after + 1) WHERE id = %s",

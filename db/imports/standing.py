@@ -15,7 +15,6 @@ from msgspec import Struct
 from db.connection import Connection, one_value
 from db.imports import ledger
 from db.model.data_types import DataType
-from db.model.envelopes import Scope
 from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_complete
 from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, TYPES
 from db.model.versions import DumpVersion, is_older
@@ -39,7 +38,7 @@ _QUERY = f"""
         FROM recent
     ), last_dump AS (
         SELECT sequence FROM recent WHERE NOT is_hourly AND sequence IS NOT NULL AND shortfall = 0
-            AND scope <> '{Scope.UPDATE}'
+            AND state <> '{ImportState.UPDATE}'
         ORDER BY id DESC LIMIT 1
     )
     SELECT jsonb_strip_nulls(jsonb_build_object(
@@ -49,7 +48,7 @@ _QUERY = f"""
             WHERE place <= 10 OR (is_hourly AND sequence > (TABLE last_dump))
         ),
         'damaged_tables', (SELECT jsonb_agg(DISTINCT table_name) FROM {DAMAGE} WHERE data_type = %(type)s),
-        'newest_begun', (SELECT newest_dump FROM {TYPES} WHERE data_type = %(type)s),
+        'newest_dump', (SELECT newest_dump FROM {TYPES} WHERE data_type = %(type)s),
         'is_mirrored', (SELECT mirror IS NOT NULL FROM {TYPES} WHERE data_type = %(type)s)
     ))::text
 """
@@ -80,7 +79,7 @@ class _Facts(Struct):
     now: float = 0.0
     imports: list[Import] = []
     damaged_tables: set[str] = set()
-    newest_begun: DumpVersion | None = None
+    newest_dump: DumpVersion | None = None
     is_mirrored: bool = False
 
 
@@ -91,7 +90,7 @@ class Standing:
         self, data_type: DataType, facts: _Facts, host: "Standing | None", *, with_catalogue: bool
     ) -> None:
         self.data_type = data_type
-        self.newest_begun = facts.newest_begun  # the newest full dump of which it has had any record
+        self.newest_dump = facts.newest_dump  # the newest full one of which it has had any record
         self.is_mirrored = facts.is_mirrored
         self._now = facts.now
         self._imports = [each for each in facts.imports if each.state is not ImportState.UNOPENED]
@@ -117,10 +116,9 @@ class Standing:
     @property
     def last_read(self) -> Import | None:
         """The last import that read a full dump to its end, verified it, and lost nothing."""
-        for entry in self._imports:
-            is_all = entry.shortfall == 0 and entry.scope is not Scope.UPDATE and not entry.partial
+        for entry in self.full_imports:
             is_enough = entry.has_catalogue or not self._with_catalogue
-            if entry.is_of_full_dump and is_all and is_enough and _is_verified(entry):
+            if entry.is_of_full_dump and entry.shortfall == 0 and is_enough and _is_verified(entry):
                 return entry
         return None
 
@@ -133,25 +131,11 @@ class Standing:
         return _newest(each.dump_version for each in [*filter(None, [full]), *hourly])
 
     @property
-    def newest_sound(self) -> DumpVersion | None:
-        """As `newest_begun`, but a dump that failed counts for nothing: it may have lied about its age."""
-        full = [each for each in self._imports if each.is_of_full_dump]
-        if not any(each.state is ImportState.FAILED for each in full):
-            return self.newest_begun
-        versions = []
-        for entry in full:
-            if entry.state not in (ImportState.FAILED, ImportState.OUTDATED):
-                versions.append(entry.dump_version)
-                if entry.key:  # it was compared with all before it
-                    break
-        return _newest(versions)
-
-    @property
     def last_packet_included(self) -> int | None:
         """Hourly dumps follow on from this one. None until a full dump has said."""
         if not self.last_read:
             return None
-        for entry in self._imports:
+        for entry in self.full_imports:
             if entry.id <= self.last_read.id and entry.is_of_full_dump and entry.shortfall == 0:
                 assert entry.dump_version
                 if entry.dump_version.sequence is not None:
@@ -163,9 +147,11 @@ class Standing:
     def gaps(self, latest: DumpVersion | None = None) -> list[Gap]:
         """Empty if it is up to date. `latest` is the newest full dump that is known to exist."""
         found = list(self._full_dump_gaps(latest))
+        full = self.last_read
+        if full and full.is_unchecked and not found:
+            found.append(Gap(f"{full.title} was of plain lines, which may be a sample", Cure.READ_DUMP))
         for entry in self._hourly_imports():
-            cause = "it was not read to its end" if not entry.completed_at else self._why_undone(entry)
-            if cause:
+            if cause := self._why_apply_again(entry):
                 found.append(Gap(f"{entry.version} must be applied again: {cause}", Cure.APPLY_HOURLY, entry))
             else:
                 found += _refusal_gaps(entry, Cure.APPLY_HOURLY)
@@ -182,8 +168,10 @@ class Standing:
 
     @property
     def needs_rewrite(self) -> bool:
-        """Hashes say nothing about rows that have gone from the tables beside the entities' own."""
-        return bool(set(self.damaged_tables) - {self.data_type.table.name})
+        """Hashes say nothing of rows that are gone from the other tables, or of a rewrite cut short."""
+        last_start = next((each for each in self._imports if each.starts_over and not each.is_hourly), None)
+        is_half_done = last_start is not None and not last_start.completed_at
+        return is_half_done or bool(set(self.damaged_tables) - {self.data_type.table.name})
 
     def loaded_from(self, source: str, version: DumpVersion | None) -> Import | None:
         """The import that read these very files, if reading them again would change nothing."""
@@ -202,7 +190,9 @@ class Standing:
 
     def why_not_read_again(self, fingerprint: str) -> str | None:
         """For an archive that has turned out bad, and still looks the same."""
-        tries = [each for each in self._imports if each.key and not each.is_hourly][:_MOST_BAD_READS]
+        tries = [each for each in self._imports if not (each.is_from_pipeline or each.is_hourly)][
+            :_MOST_BAD_READS
+        ]
         bad = [each for each in tries if each.state is ImportState.FAILED and each.source == fingerprint]
         if len(bad) == _MOST_BAD_READS and self._now - bad[0].started_at < _BAD_ARCHIVE_SECONDS:
             return bad[0].reason
@@ -225,7 +215,7 @@ class Standing:
 
     def _hourly_imports(self) -> list[Import]:
         """The last try at each hourly dump that follows the full one, oldest first."""
-        included, newest = self.last_packet_included, self.newest_sound
+        included, newest = self.last_packet_included, self.newest_dump
         by_packet: dict[int, Import] = {}
         for entry in self._imports:
             if entry.is_hourly and entry.state is not ImportState.OUTDATED:
@@ -234,8 +224,15 @@ class Standing:
                     by_packet.setdefault(entry.dump_version.sequence, entry)
         return [] if included is None else [by_packet[each] for each in sorted(by_packet) if each > included]
 
+    def _why_apply_again(self, hourly: Import) -> str | None:
+        if not hourly.completed_at:
+            return "it was not read to its end"
+        if self._with_catalogue and not hourly.has_catalogue:
+            return "it was stored without the catalogue"
+        return self._why_undone(hourly)
+
     def _why_older(self, entry: Import) -> str | None:
-        newest = self.newest_sound
+        newest = self.newest_dump
         if is_older(entry.dump_version, newest):
             return f"the last full dump that it got was {entry.version}, and it has had records of {newest}"
         return None
@@ -298,16 +295,13 @@ class Standing:
 
     def _why_age_is_doubtful(self, entry: Import) -> str | None:
         """The pipeline names its dump hours after its end, and a newer one may have overtaken its queue."""
-        newest = self.newest_sound
-        if entry.key or not newest:
+        newest = self.newest_dump
+        if not entry.is_from_pipeline or not newest:
             return None
         if entry.dump_version:
             reason = f"{entry.title} is older than {newest}: import that one again"
             return reason if entry.dump_version.is_older_than(newest) else None
-        full = [each for each in self._imports if each.is_of_full_dump and each.dump_version]
-        from_pipeline = _newest(each.dump_version for each in full if not each.key)
-        has_caught_up = from_pipeline and not from_pipeline.is_older_than(newest)
-        if any(each.key for each in full) and not has_caught_up:
+        if any(each.is_of_full_dump and not each.is_from_pipeline for each in self._imports):
             return f"{entry.title} may be older than {newest}: wait for its `extraction_complete`"
         return None
 
@@ -343,7 +337,16 @@ def note_mended(connection: Connection, data_type: DataType, entry: Import, tabl
 
 
 def _may_have_undone(other: Import, entry: Import) -> bool:
-    """Whether `other` may have put something older in the place of what `entry` wrote."""
+    """Whether `other` may have put something older in the place of what `entry` wrote.
+
+    A full dump that starts over later always has. Any other must have changed a row since `entry` began:
+
+        `other` is                it undoes a full dump        it undoes an hourly dump
+        of unknown age            yes                          yes
+        hourly                    only if it went back         only if it went back
+        an older full dump        yes                          only if it is the pipeline's
+        as new, or newer          only if it is unverified     only if it is unverified
+    """
     if other.starts_over and other.id > entry.id and not other.is_hourly:
         return True
     if other.last_write <= entry.began_after:
@@ -358,12 +361,12 @@ def _may_have_undone(other: Import, entry: Import) -> bool:
         return theirs.is_older_than(ours) or not is_verified
     if ours.is_older_than(theirs):
         return not is_verified
-    return other.key is None  # any other is kept off the records that a newer hourly dump has brought
+    return other.is_from_pipeline  # any other is kept off the records that a newer hourly dump has brought
 
 
 def _is_verified(entry: Import) -> bool:
-    """Whether it is surely all of the dump that it names. One without a key can be parts of two."""
-    if entry.key:
+    """Whether it is surely all of the dump that it names. The pipeline's can be parts of two."""
+    if not entry.is_from_pipeline:
         return entry.completed_at is not None
     return entry.state is ImportState.WHOLE and not entry.extra_copies
 

@@ -4,6 +4,7 @@ ALTER TABLE musicbrainz.ingest_imports
     ADD last_write bigint NOT NULL DEFAULT 0,
     ADD starts_over boolean NOT NULL DEFAULT false,
     ADD unreadable bigint NOT NULL DEFAULT 0,
+    ADD is_unchecked boolean NOT NULL DEFAULT false,
     ADD is_pruned boolean NOT NULL DEFAULT false;
 UPDATE musicbrainz.ingest_imports AS import
 SET last_write = coalesce((SELECT max(id) FROM musicbrainz.ingest_sightings WHERE import_id = import.id), 0)
@@ -27,13 +28,21 @@ CREATE FUNCTION musicbrainz.ingest_note_damage() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     last_import bigint := (SELECT coalesce(max(id), 0) FROM musicbrainz.ingest_imports);
+    entities text[];  -- whose records list this row of a shared table
 BEGIN
-    IF NOT EXISTS (
-        SELECT FROM musicbrainz.ingest_damage WHERE table_name = TG_TABLE_NAME AND after_import = last_import
-    ) THEN
-        INSERT INTO musicbrainz.ingest_damage (data_type, table_name, after_import)
-        SELECT data_type, TG_TABLE_NAME, last_import FROM musicbrainz.ingest_types;
+    IF TG_OP = 'UPDATE' THEN
+        IF (OLD.name, OLD.data) IS NOT DISTINCT FROM (NEW.name, NEW.data) THEN
+            RETURN NULL;
+        END IF;
+    ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'external_links' THEN
+        entities = ARRAY[OLD.entity_type];
+    ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'relationships' THEN
+        entities = ARRAY[OLD.source_entity_type, OLD.target_entity_type];
     END IF;
+    INSERT INTO musicbrainz.ingest_damage (data_type, table_name, after_import)
+    SELECT data_type, TG_TABLE_NAME::text COLLATE "default", last_import FROM musicbrainz.ingest_types
+    WHERE entities IS NULL OR entities && ARRAY[data_type, left(data_type, -1)]  -- `series`, or without its s
+    EXCEPT SELECT data_type, table_name, after_import FROM musicbrainz.ingest_damage;
     RETURN NULL;
 END $$;
 REVOKE ALL ON FUNCTION musicbrainz.ingest_note_damage FROM PUBLIC;

@@ -58,9 +58,15 @@ class Import(Struct):
     starts_over: bool = False  # it goes back or mends, so what earlier imports wrote counts no longer
     # Only a load has the rest.
     has_catalogue: bool = False
-    source: str | None = None  # identifies its files
+    source: str | None = None  # tells whether later files are the same: as good, or as bad if it has failed
+    is_unchecked: bool = False  # its files were plain lines, which may be a sample
     unreadable: int = 0  # refused lines that no change to the database could help
     kept: int = 0  # refused records that are held for another try
+
+    @property
+    def is_from_pipeline(self) -> bool:
+        """Its records named neither their import nor their dump."""
+        return self.key is None
 
     @property
     def is_hourly(self) -> bool:

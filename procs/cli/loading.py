@@ -52,14 +52,12 @@ def sync_visibly(
         with serving(settings, sync.reporting.reporters, is_required=keeps_on):
             if keeps_on:
                 notify(f"Keeping {', '.join(mirrors)} current. Watch it at {settings.health_url}")
-            for events in sync.rounds():
+            for events in sync.rounds(is_once=not keeps_on):
                 summary = watch(events)
                 if summary.finished or summary.pruned or (as_json and not keeps_on):
                     report(summary, options, as_json=as_json)
                 elif summary.ok and not keeps_on and (options.dry_run or options.limit is None):
                     say(_DRY_RUN if options.dry_run else _UP_TO_DATE)
-                if not keeps_on:
-                    break
     return summary.ok
 
 

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from db.model.data_types import find_any_type
 from db.model.versions import SHORTEST_GAP, DumpVersion
-from procs.dumps.errors import BadFile, Unreadable
+from procs.dumps.errors import BadFile, NewerFormat, Unreadable, WrongChecksum
 from procs.dumps.sources import File, Saved, Source, age_of
 from procs.dumps.unpacking import Block, HashingReader, blocks
 from procs.runtime.errors import Failure
@@ -163,7 +163,9 @@ class DumpFile:
         for block in rest.unread:
             block.unpack()
         if self.source.sha256 not in (None, self.file.sha256.hexdigest()):
-            raise BadFile(f"{self.source} has another checksum than SHA256SUMS lists: download it again")
+            raise WrongChecksum(
+                f"{self.source} has another checksum than SHA256SUMS lists: download it again"
+            )
 
     def skip_to_schema_number(self) -> int | None:
         """It comes after the lines, whose blocks are passed over still packed."""
@@ -235,7 +237,7 @@ def opened(
 
 def require_known_schema(source: Source, number: int | None) -> None:
     if number is not None and number > KNOWN_SCHEMA_NUMBER:
-        raise BadFile(
+        raise NewerFormat(
             f"{source} is in a newer format: its JSON_DUMPS_SCHEMA_NUMBER is {number}, and this program knows"
             f" only {KNOWN_SCHEMA_NUMBER}. Upgrade brainztableinator."
         )
@@ -264,9 +266,8 @@ def _quick_to_read(dump: list[Source]) -> list[Source]:
         return source.size is not None and source.size <= _SMALL_DOWNLOAD_BYTES
 
     own = sorted(filter(is_quick, dump), key=lambda source: source.size or 0)
-    sibling = dump[0].tiny_sibling
-    is_new = sibling and all(each.data_type is not sibling.data_type for each in dump)
-    return [*own, sibling] if sibling and is_new else own
+    data_types = {source.data_type for source in dump}
+    return own + [each for each in dump[0].small_siblings if each.data_type not in data_types]
 
 
 def _with_schema_number(source: Source) -> Source:

@@ -7,6 +7,14 @@ class BadFile(Failure):
     """Nothing more can be read from this source."""
 
 
+class WrongChecksum(BadFile):
+    """It is not the file that it should be, so not even its version can be believed."""
+
+
+class NewerFormat(BadFile):
+    """Only a later release of this program can read it."""
+
+
 class Unreadable(Exception):
     """The same, from code that does not know the source. The message completes "FILE is …"."""
 
@@ -29,6 +37,10 @@ class TryLater(Failure):
 
 class NotYet(TryLater):
     """A dump is still being uploaded, or has made way for the next."""
+
+
+class Busy(NotYet):
+    """Someone else has a type's tables or its lease for now."""
 
 
 class AccessRefused(Failure):

@@ -24,4 +24,5 @@ class LoadOptions(ImportOptions):
     with_catalogue: bool = True
     prune: bool = False
     rewrite: bool = False
+    waits_for_others: bool = True  # or else a type that someone else has is left for later
     workers: int | None = None  # as many as the machine and the database have room for

@@ -158,6 +158,7 @@ class Reader:
         self.origin: Origin | None = None  # made when the first file is open, since a pipe's version is in it
         self.expected = self.options.limit  # an estimate of the import's size
         self.finished = Finished(self.files.data_type, records=0)
+        self.is_checked = True  # an archive or a checksum has shown that no line is missing
         self.was_out_of_order = False  # a line may have been used before an earlier one
         self._limit = self.options.limit
         self._bytes_before = 0
@@ -197,6 +198,7 @@ class Reader:
         require_known_schema(source, dump_file.facts.schema_number)
         self.emit(progress(dump_file.file.position, records, is_done=True))
         self._limit = tasks.limit
+        self.is_checked &= dump_file.is_archive or source.sha256 is not None
         self.was_out_of_order |= tasks.was_out_of_order
         finished.checksums_compared += source.sha256 is not None and tasks.limit != 0
 

@@ -1,6 +1,7 @@
 """The archives in a dump's folder on a web server."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from db.model.data_types import AREAS, EVENTS, INSTRUMENTS, PLACES, SERIES, DataType
 from procs.dumps.download import Url
@@ -31,27 +32,18 @@ class RemoteFolder:
         return self.file(self._url / archive_name(data_type), data_type)
 
     def file(self, url: Url, data_type: DataType) -> Source:
-        tiny = next(filter(self.lists, _SMALLEST_FIRST), None)
-        sibling = None
-        if tiny:
-            name = archive_name(tiny)
-            sibling = Source(self._url / name, tiny, sha256=self._checksums[name])
-        return describe(url, data_type, self._checksums.get(url.name.lower()), sibling)
+        siblings = tuple(
+            Source(self._url / archive_name(each), each, sha256=self._checksums[archive_name(each)])
+            for each in filter(self.lists, _SMALLEST_FIRST)
+        )
+        return replace(
+            describe(url, data_type, self._checksums.get(url.name.lower())), small_siblings=siblings
+        )
 
 
-def describe(
-    url: Url, data_type: DataType, sha256: str | None = None, sibling: Source | None = None
-) -> Source:
+def describe(url: Url, data_type: DataType, sha256: str | None = None) -> Source:
     """Without a checksum, nothing says that a second download would be the same."""
     head = url.head()
-    version = version_named_by(url)
     return Source(
-        url,
-        data_type,
-        head.size,
-        sha256,
-        version,
-        identity=sha256,
-        stamp=head.validator,
-        tiny_sibling=sibling,
+        url, data_type, head.size, sha256, version_named_by(url), identity=sha256, stamp=head.validator
     )

@@ -114,7 +114,7 @@ class Source:
     text_size: int | None = None  # unpacked, if that is known
     identity: str | None = None  # the same only for the same content; None for a pipe
     stamp: str | None = None  # a server's sign of which upload a download is
-    tiny_sibling: "Source | None" = None  # a small archive of the same dump, which shows its format
+    small_siblings: tuple["Source", ...] = ()  # other archives of its dump, which show its format
     failure: Failure | None = None  # if it has been tried already, and could not be read
 
     def __str__(self) -> str:

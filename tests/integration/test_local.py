@@ -87,9 +87,13 @@ def test_ctrl_c_in_mid_launch_leaves_a_server_that_can_be_stopped(tmp_path, monk
 
     monkeypatch.setattr(subprocess, "Popen", start_and_be_interrupted)
     daemon = Daemon("sleep", tmp_path / "log", signal.SIGTERM)
-    with pytest.raises(KeyboardInterrupt):
-        daemon.launch(["sleep", "60"], os.environ)
-    daemon.stop()
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            daemon.launch(["sleep", "60"], os.environ)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        daemon.stop()
     assert daemon.cause_of_end() == "killed by signal 15"
 
 

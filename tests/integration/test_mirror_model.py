@@ -132,7 +132,11 @@ class Mirror(RuleBasedStateMachine):
         with closing(new_database(chosen := load_settings(environment))) as database:
             mirrors = remember(database, Choice([ALL_TYPES[kind] for kind in SIZES]), print, dry_run=False)
             events = list(
-                next(Sync(chosen, LoadOptions(prune=True, **options), database, mirrors, print).rounds())
+                next(
+                    Sync(chosen, LoadOptions(prune=True, **options), database, mirrors, print).rounds(
+                        is_once=True
+                    )
+                )
             )
         print(*(each for each in events if type(each).__name__ != "Progress"), sep="\n")
         problems = [each for each in events if isinstance(each, Failed | Behind)]

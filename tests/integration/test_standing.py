@@ -10,26 +10,20 @@ from db.lease import SILENCE_SECONDS
 from tests.support.dump_server import TOKEN
 from tests.support.dumps import archive, lines_of, write_dump
 from tests.support.messages import encode, extraction_complete, file_complete, link, mbid, record, records
-from tests.support.mirror import FIRST, LABELS, SECOND, release, release_hourly, sync, write_lines
+from tests.support.mirror import (
+    FIRST,
+    LABELS,
+    SECOND,
+    albums,
+    areas,
+    assert_up_to_date,
+    release,
+    release_hourly,
+    sync,
+    write_lines,
+)
 from tests.support.needs import real_records
 from tests.support.waiting import eventually, throughout
-
-
-def assert_up_to_date(site, server):
-    server.downloads()
-    assert "up to date" in site.command("sync").stdout
-    assert server.downloads() == []
-
-
-def albums(count, media_key="media"):
-    return [
-        {"id": mbid(n), "title": "Album", media_key: [{"tracks": [{"id": mbid(1000 + n), "title": "Song"}]}]}
-        for n in range(1, count + 1)
-    ]
-
-
-def areas(count):
-    return [{"id": mbid(n), "name": "Area", "iso-3166-1-codes": []} for n in range(1, count + 1)]
 
 
 @pytest.mark.parametrize("is_large", [False, True])

@@ -1,8 +1,9 @@
 """One import of a load, from taking its type to its verdict."""
 
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -11,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from db import held, indexes, ordering
 from db.connection import Connection, Database, has_rows
+from db.errors import Contention
 from db.imports import ledger, markers, standing, verdicts
 from db.imports.markers import Ending
 from db.imports.standing import Standing
@@ -20,11 +22,12 @@ from db.model.envelopes import Arrival, Batch, Counts, Envelope, Origin, Scope, 
 from db.model.imports import FULL_STATES, Import, ImportState
 from db.model.messages import Marker
 from db.model.records import MAPPING_VERSION
-from db.model.tables import Table
+from db.model.tables import LINKS, RELATIONSHIPS, Table
 from db.model.versions import DumpVersion
+from db.retrying import Retry
 from db.writer import WriteOptions
 from procs.dumps.dump_file import KNOWN_SCHEMA_NUMBER
-from procs.dumps.errors import BadFile, TooOld
+from procs.dumps.errors import BadFile, Busy, TooOld, WrongChecksum
 from procs.dumps.events import BadLines, Event, Finished, Notice
 from procs.dumps.loading.leases import Leases
 from procs.dumps.loading.reporting import Reporting
@@ -41,7 +44,7 @@ from procs.runtime.errors import Failure
 T = TypeVar("T")
 
 _MOST_EXAMPLES = 10
-_RETRIED_TOGETHER = 50
+_LOCK_PATIENCE_SECONDS = 2
 
 
 @dataclass
@@ -66,15 +69,40 @@ class Context:
         self.reporting.of(data_type).reached(Dependency.DATABASE)
         return current
 
+    def require_unlocked(self, data_type: DataType, options: LoadOptions) -> None:
+        """Raises Busy if someone's lock would hold the type up, unless the options say to wait for that."""
+
+        def lock() -> None:
+            with self.database.writing([data_type.table, LINKS, RELATIONSHIPS]):
+                pass
+
+        def is_unlocked() -> bool:
+            with suppress(Contention):
+                Retry(Contention, _LOCK_PATIENCE_SECONDS).call(lock)
+                return True
+            return False
+
+        if not (options.waits_for_others or self.reporting.retrying(is_unlocked, data_type)):
+            raise Busy(f"{data_type.name}: another session holds a lock on its tables, so it comes later.")
+
+    @contextmanager
+    def taking(self, data_type: DataType, options: LoadOptions) -> Iterator[Lease]:
+        self.require_unlocked(data_type, options)
+        with self.leases.held(data_type, waits=options.waits_for_others) as lease:
+            yield lease
+
     def finish_tables(self, data_type: DataType, *, with_catalogue: bool) -> None:
         """Build the indexes that are missing, and renew the statistics."""
         if with_catalogue:
             self.build_indexes(data_type)
         self.analyze([data_type.table, *(data_type.child_tables if with_catalogue else ())], data_type)
 
+    def missing_indexes(self, data_type: DataType) -> list[indexes.TableIndex]:
+        return self.reporting.retrying(partial(indexes.missing, self.database, data_type), data_type)
+
     def build_indexes(self, data_type: DataType) -> None:
-        missing = self.reporting.retrying(partial(indexes.missing, self.database, data_type), data_type)
-        self.workers.do_chores([partial(indexes.build, wanted=[index]) for index in missing], data_type)
+        chores = [partial(indexes.build, wanted=[index]) for index in self.missing_indexes(data_type)]
+        self.workers.do_chores(chores, data_type)
 
     def analyze(self, tables: list[Table], data_type: DataType | None) -> None:
         stale = self.reporting.retrying(
@@ -124,7 +152,7 @@ class Importer:
         if finished := self._as_loaded_before(self._standing()):
             return finished
         try:
-            with self._context.leases.held(self._data_type) as lease:
+            with self._context.taking(self._data_type, self._options) as lease:
                 current = self._standing()  # another load may have done it while we waited
                 return self._as_loaded_before(current) or self._import(lease, current)
         finally:
@@ -181,7 +209,7 @@ class Importer:
         except Failure as failure:
             with suppress(Failure):  # the first says more
                 if not isinstance(failure, TooOld):
-                    self._retrying(partial(self._note_failure, lease, failure))
+                    self._retrying(partial(self._note_failure, lease, failure, before))
                 self._finish_tables()  # for what was stored before
             raise
         # It ends first, so that trouble with an index never costs a second reading.
@@ -229,15 +257,13 @@ class Importer:
         is_full_dump = bool(origin.version and not origin.version.is_hourly)
         with lease.writing(self._database) as connection:
             current = standing.read(connection, data_type, with_catalogue=options.with_catalogue)
-            if is_full_dump and not ledger.find(connection, data_type, origin):
-                ordering.set_newest_dump(connection, data_type, current.newest_sound)
             if not origin.allow_older and (newer := ordering.newer_dump(connection, data_type, origin)):
                 raise too_old(source, origin.version, newer)
             entry = markers.import_for(connection, data_type, origin)
             mends = (
                 is_full_dump
                 and origin.scope is not Scope.UPDATE
-                and (options.rewrite or current.damaged_tables)
+                and (self._write_options.rewrite or current.needs_rewrite or current.damaged_tables)
             )
             ledger.update(
                 connection,
@@ -248,13 +274,14 @@ class Importer:
             )
         self._standing()
 
-    def _note_failure(self, lease: Lease, failure: Failure) -> None:
-        # A file that could not even be opened has said nothing about its dump that could be trusted.
-        origin = self._reader.origin or Origin(self._options.new_origin(None).key)
+    def _note_failure(self, lease: Lease, failure: Failure, before: Standing) -> None:
         source = self._files.sources[0]
-        if not self._reader.origin and (not isinstance(failure, BadFile) or _is_hourly(source)):
+        if not (self._reader.origin or isinstance(failure, BadFile)):
             return
+        origin = self._reader.origin or Origin(uuid.uuid4().hex, source.version)
         with lease.writing(self._database, locks_tables=False) as connection:
+            if isinstance(failure, WrongChecksum):
+                ordering.set_newest_dump(connection, self._data_type, before.newest_dump)
             ledger.update(
                 connection,
                 ledger.find_or_open(connection, self._data_type, origin).entry.id,
@@ -272,12 +299,16 @@ class Importer:
                 connection, data_type, Ending(Marker("file_complete", self._reader.finished.records), origin)
             )
             ledger.update(
-                connection, self._entry(connection).id, unreadable=unreadable, dead_lettered=refused
+                connection,
+                self._entry(connection).id,
+                unreadable=unreadable,
+                dead_lettered=refused,
+                is_unchecked=not self._reader.is_checked,
             )
         verdicts.give_verdicts(self._database, data_type)
         with lease.writing(self._database, locks_tables=False) as connection:
             entry = self._entry(connection)
-            if entry.state in FULL_STATES or (entry.is_of_full_dump and entry.scope is not Scope.UPDATE):
+            if entry.state in FULL_STATES:
                 standing.note_mended(connection, data_type, entry, damaged_tables)
             gaps = standing.read(connection, data_type, with_catalogue=entry.has_catalogue).gaps()
             held.forget_kept(connection, data_type, [gap.entry.id for gap in gaps if gap.entry])
@@ -313,11 +344,7 @@ class Importer:
         return self._context.reporting.retrying(job, self._data_type)
 
 
-def _is_hourly(source: Source) -> bool:
-    return bool(source.version and source.version.is_hourly)
-
-
-def retry_refused(context: Context, data_type: DataType, entry: Import) -> Counts:
+def retry_refused(context: Context, data_type: DataType, entry: Import, options: LoadOptions) -> Counts:
     """Write again those of an import's refused records that were kept. Returns what has got through."""
     assert entry.key
     database = context.database
@@ -326,7 +353,7 @@ def retry_refused(context: Context, data_type: DataType, entry: Import) -> Count
 
     def read_after(last_id: int) -> dict[int, Envelope]:
         with database.reading() as connection:
-            return held.kept_after(connection, entry.id, last_id, _RETRIED_TOGETHER)
+            return held.kept_after(connection, entry.id, last_id)
 
     def settle(ids: list[int], counts: Counts) -> None:
         with lease.writing(database, locks_tables=False) as connection:
@@ -334,7 +361,7 @@ def retry_refused(context: Context, data_type: DataType, entry: Import) -> Count
                 ledger.add_counts(connection, entry.id, counts + Counts(dead_lettered=-len(ids)))
 
     total, last_id = Counts(), 0
-    with context.leases.held(data_type) as lease:
+    with context.taking(data_type, options) as lease:
         ingest = Ingest(Pool(lambda: database), lease, WriteOptions())
         while kept := retrying(partial(read_after, last_id)):
             last_id = max(kept)

@@ -11,19 +11,21 @@ from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
 from db.lease import SILENCE_SECONDS, Holder, HolderKind, Lease
 from db.model.data_types import DataType
-from procs.dumps.errors import DatabaseUnfit
+from procs.dumps.errors import Busy, DatabaseUnfit
 from procs.dumps.loading.reporting import Reporting
 
 _ASK_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1
 _QUIET_SECONDS = 2  # a wait shorter than this is not worth a word
 _LAST_RELEASE_SECONDS = 2
+_PATIENCE_SECONDS = SILENCE_SECONDS + 2  # enough to outlast a holder that has died
 _AWAITED = {HolderKind.LOAD: "another load of it", HolderKind.CONSUMER: "the service to empty its queue"}
 
 
 @dataclass(eq=False)
 class _Request:
     lease: Lease
+    waits: bool
     granted: Future[None] = field(default_factory=Future)
     is_over: bool = False
     began_at: float = field(default_factory=time.monotonic)
@@ -44,8 +46,9 @@ class Leases:
         self._thread.start()
 
     @contextmanager
-    def held(self, data_type: DataType) -> Iterator[Lease]:
-        request = _Request(Lease(data_type, HolderKind.LOAD))
+    def held(self, data_type: DataType, *, waits: bool) -> Iterator[Lease]:
+        """Unless it `waits`, it raises Busy if another writer goes on working."""
+        request = _Request(Lease(data_type, HolderKind.LOAD), waits)
         self._requests.append(request)
         self._changed.set()
         try:
@@ -116,6 +119,10 @@ class Leases:
         may_yet_answer = holder.kind is HolderKind.CONSUMER and now - request.holder_seen_at < SILENCE_SECONDS
         if not (holder.kind and (holder.shows_life or may_yet_answer)):
             return False
+        if not (request.waits or request.granted.done()) and now - request.began_at > _PATIENCE_SECONDS:
+            request.granted.set_exception(
+                Busy(f"{request.lease.data_type.name}: another writer has it, so it comes later.")
+            )
         if now - request.began_at > _QUIET_SECONDS and not request.has_said:
             request.has_said = True
             self._reporting.say(f"{request.lease.data_type.name}: waiting for {_AWAITED[holder.kind]}")

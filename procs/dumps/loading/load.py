@@ -3,12 +3,13 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from db import schema
 from db.connection import Database, has_rows
+from db.errors import DatabaseUnavailable
 from db.imports import pruning
 from db.model.data_types import BY_ENTITY, RELEASES, DataType
 from db.model.imports import Import
@@ -146,19 +147,27 @@ class Loader:
         for data_type in dict.fromkeys(source.data_type for source in sources):
             stored = self.context.standing(data_type, with_catalogue=options.with_catalogue)
             own = [source for source in sources if source.data_type is data_type]
-            kept = [each for each in own if not is_older(each.version, stored.newest_begun)]
-            kept = kept or [each for each in own if not is_older(each.version, stored.newest_sound)]
+            kept = [each for each in own if not is_older(each.version, stored.newest_dump)]
             if not kept:
-                assert stored.newest_begun
-                raise too_old(own[0], own[0].version, stored.newest_begun)
+                assert stored.newest_dump
+                raise too_old(own[0], own[0].version, stored.newest_dump)
             current += kept
         return [source for source in sources if source in current]
 
     def _empty_entities(self) -> set[str]:
         """The kinds of entity that have no record yet."""
-        with self.context.database.reading() as connection:
-            stored = [each for each in schema.stored_types(connection) if has_rows(connection, each.table)]
-        return {"genre", *BY_ENTITY} - {each.entity for each in stored}
+        database, empty = self.context.database, {"genre", *BY_ENTITY}
+        with database.reading() as connection:
+            connection.execute("SET LOCAL lock_timeout = 100")
+            for data_type in schema.stored_types(connection):
+                empty.remove(data_type.entity)
+                with (
+                    suppress(DatabaseUnavailable),
+                    database.savepoint(),
+                ):  # that is for its own import to meet
+                    if not has_rows(connection, data_type.table):
+                        empty.add(data_type.entity)
+        return empty
 
     def _work(
         self,

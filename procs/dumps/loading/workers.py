@@ -105,7 +105,7 @@ class _Worker:
             self._retrying(partial(ingest.write, job))
             result.with_skipped_items += job.with_skipped_items
             refused = [each for each in envelopes if each.refusal]
-            readable = [each for each in refused if each.body]
+            readable = [each for each in refused if 0 < len(each.body) <= held.LARGEST_KEPT]
             result.unreadable += len(refused) - len(readable)
             if readable and destination.origin.version:
                 self._retrying(partial(self._keep, lease, job, readable))

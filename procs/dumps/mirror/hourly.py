@@ -55,6 +55,9 @@ class HourlyDumps:
 
 def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:
     """Await those after the full dump, up to the newest, that have not been dealt with."""
+    if full_dump < mirror.follows:  # it has gone back, to before packets that were never asked for
+        mirror.last_packet = full_dump
+    mirror.follows = full_dump
     first_new = max(mirror.last_packet, full_dump, newest - _MOST_PACKETS) + 1
     awaited = mirror.awaited | dict.fromkeys(range(first_new, newest + 1))
     mirror.awaited = {packet: since for packet, since in awaited.items() if packet > full_dump}

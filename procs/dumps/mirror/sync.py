@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,9 +14,10 @@ from db.imports import standing
 from db.imports.standing import Cure, Gap, Standing
 from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, DataType
+from db.model.envelopes import Scope
 from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import DatabaseUnfit, NotFound, NotYet, TooOld, TryLater
+from procs.dumps.errors import Busy, DatabaseUnfit, NewerFormat, NotFound, NotYet, TooOld, TryLater
 from procs.dumps.events import Behind, Event, Failed, Finished, Notice
 from procs.dumps.loading.importing import fingerprint, identity, retry_refused
 from procs.dumps.loading.load import Loader
@@ -46,33 +47,52 @@ class Sync:
         say: Callable[[str], None],
     ) -> None:
         self._settings = settings
-        self._options = replace(options, with_catalogue=all(each.with_catalogue for each in mirrors.values()))
+        self._options = replace(
+            options,
+            with_catalogue=all(each.with_catalogue for each in mirrors.values()),
+            # An official archive with the right checksum is all there is, however small.
+            scope=Scope.WHOLE if options.limit is None else options.scope,
+        )
         self._database = database
         self._mirrors = mirrors
         self._failures: list[Failed] = []
         self._unfit_pause = 1
         self.reporting = Reporting([ALL_TYPES[name] for name in mirrors], say)
 
-    def rounds(self) -> Iterator[Iterator[Event]]:
-        """Without end. Take all of a round's events before asking for the next round, which pauses first."""
-        while True:
-            yield self._round()
+    def rounds(self, *, is_once: bool) -> Iterator[Iterator[Event]]:
+        """Take all of a round's events before asking for the next round, which pauses first."""
+        yield self._round(is_last=is_once)
+        while not is_once:
             self._options = replace(self._options, rewrite=False, allow_older=False)  # once is what was meant
             self._database.close()
             time.sleep(self._pause())
+            yield self._round(is_last=False)
 
-    def _round(self) -> Iterator[Event]:
+    def _round(self, *, is_last: bool) -> Iterator[Event]:
         self._failures = []
-        try:
-            with closing(Loader(self._settings, self._database, self.reporting, self._options)) as loader:
-                for event in _Round(self._settings, self._options, loader, self._mirrors).run():
-                    if isinstance(event, Failed):
-                        self._failures.append(event)
-                    yield event
-        except DatabaseUnfit as failure:
-            self._failures.append(Failed(failure))
-            yield Failed(failure)
+        for event in self._events(is_last=is_last):
+            if isinstance(event, Failed):
+                self._failures.append(event)
+            yield event
         self._show_health()
+
+    def _events(self, *, is_last: bool) -> Iterator[Event]:
+        """A type that someone else holds up is left until the others are done, or until the next round."""
+        settings, options = self._settings, self._options
+        try:
+            with closing(Loader(settings, self._database, self.reporting, options)) as loader:
+                first = _Round(
+                    settings, replace(options, waits_for_others=False), loader, self._mirrors, self._mirrors
+                )
+                for event in first.run():
+                    is_put_off = is_last and isinstance(event, Failed) and isinstance(event.failure, Busy)
+                    if not is_put_off:
+                        yield event
+                if is_last and first.busy:
+                    names = [each.name for each in first.busy]
+                    yield from _Round(settings, options, loader, self._mirrors, names).run()
+        except DatabaseUnfit as failure:
+            yield Failed(failure)
 
     def _pause(self) -> float:
         failures = [each.failure for each in self._failures]
@@ -100,35 +120,53 @@ class Sync:
 
 class _Round:
     def __init__(
-        self, settings: Settings, options: LoadOptions, loader: Loader, mirrors: dict[str, Mirror]
+        self,
+        settings: Settings,
+        options: LoadOptions,
+        loader: Loader,
+        mirrors: dict[str, Mirror],
+        names: Iterable[str],
     ) -> None:
+        self.busy: list[DataType] = []
         self._settings = settings
         self._options = options
         self._loader = loader
         self._context = loader.context
         self._mirrors = mirrors
-        self._data_types = [ALL_TYPES[name] for name in mirrors]
+        self._data_types = [ALL_TYPES[name] for name in names]  # but for the busy ones
         self._dumps = Url(settings.musicbrainz_dumps_url, settings.download_timeout)
         self._latest: DumpVersion | None = None
 
     def run(self) -> Iterator[Event]:
         """No step's failure keeps the next from being taken."""
-        steps = [self._load_full_dump]
+        steps: list[Callable[[], Iterator[Event]]] = [self._load_full_dump]
         if not self._options.dry_run and self._options.limit is None:
-            # Retrying comes first, as it may show that the dump must be read again.
             steps = [
-                self._retry_refused,
+                partial(
+                    self._for_each_type, self._retry_refused
+                ),  # which may show that a dump must be read again
                 self._load_full_dump,
-                self._finish_indexes,
-                self._prune,
+                partial(self._for_each_type, self._finish_indexes),
+                partial(self._for_each_type, self._prune),
                 self._load_hourly_dumps,
-                self._say_what_is_behind,
+                partial(self._for_each_type, self._say_if_behind),
             ]
         for step in steps:
             try:
-                yield from step()
+                for event in step():
+                    if isinstance(event, Failed) and isinstance(event.failure, Busy) and event.data_type:
+                        self.busy.append(event.data_type)
+                        self._data_types = [each for each in self._data_types if each not in self.busy]
+                    yield event
             except Failure as failure:
                 yield Failed(failure)
+
+    def _for_each_type(self, step: Callable[[DataType], Iterable[Event]]) -> Iterator[Event]:
+        for data_type in self._data_types:
+            try:
+                yield from step(data_type)
+            except Failure as failure:
+                yield Failed(failure, data_type)
 
     def _standing(self, data_type: DataType) -> Standing:
         if self._options.dry_run:
@@ -136,9 +174,6 @@ class _Round:
                 if schema.current_version(connection) < schema.CORE.latest_version:
                     return standing.of_empty_database(data_type)
         return self._context.standing(data_type, with_catalogue=self._options.with_catalogue)
-
-    def _gaps(self, data_type: DataType, cure: Cure) -> list[Gap]:
-        return [gap for gap in self._standing(data_type).gaps(self._latest) if gap.cure is cure]
 
     # The full dump.
 
@@ -181,7 +216,7 @@ class _Round:
 
     def _why_load(self, data_type: DataType) -> str | None:
         current = self._standing(data_type)
-        if is_older(self._latest, current.newest_sound):
+        if is_older(self._latest, current.newest_dump):
             return "it goes back, as --allow-older asks" if self._options.allow_older else None
         for gap in current.gaps(self._latest):
             if gap.cure is Cure.READ_DUMP:
@@ -192,6 +227,14 @@ class _Round:
                 and self._is_replaced(gap, data_type)
             ):
                 return f"{gap.reason}, and its archive has been replaced"
+        last = current.last_read
+        if (
+            self._settings.metabrainz_token
+            and last
+            and last.is_from_pipeline
+            and current.last_packet_included is None
+        ):
+            return "the pipeline does not say which hourly dumps follow its dump"
         return "it is written again, as --rewrite asks" if self._options.rewrite else None
 
     def _is_replaced(self, gap: Gap, data_type: DataType) -> bool:
@@ -209,30 +252,29 @@ class _Round:
             )
         return source
 
-    def _retry_refused(self) -> Iterator[Event]:
-        for data_type in self._data_types:
-            for gap in self._gaps(data_type, Cure.RETRY_REFUSED):
-                assert gap.entry
-                counts = retry_refused(self._context, data_type, gap.entry)
+    def _retry_refused(self, data_type: DataType) -> Iterator[Event]:
+        for gap in self._standing(data_type).gaps():
+            if gap.cure is Cure.RETRY_REFUSED and gap.entry:
+                counts = retry_refused(self._context, data_type, gap.entry, self._options)
                 if counts.handled:
                     yield Finished(data_type, counts.handled, gap.entry.key, counts=counts, entry=gap.entry)
 
-    def _finish_indexes(self) -> Iterator[Event]:
+    def _finish_indexes(self, data_type: DataType) -> Iterable[Event]:
         """After a round that stored a dump, and was stopped or failed before it had built them all."""
-        for data_type in self._data_types:
-            try:
-                if self._standing(data_type).last_read:
-                    self._context.finish_tables(data_type, with_catalogue=self._options.with_catalogue)
-            except Failure as failure:
-                yield Failed(failure, data_type)
+        has_dump = self._options.with_catalogue and self._standing(data_type).last_read
+        if has_dump and self._context.missing_indexes(data_type):
+            self._context.require_unlocked(data_type, self._options)
+            self._context.finish_tables(data_type, with_catalogue=True)
+        return ()
 
-    def _prune(self) -> Iterator[Event]:
+    def _prune(self, data_type: DataType) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""
-        if self._options.prune:
-            for data_type in self._data_types:
-                whole = self._standing(data_type).awaits_pruning
-                if whole and whole.dump_version:  # what a user has loaded by hand is theirs to prune
-                    yield from self._loader.prune(data_type, whole)
+        whole = self._standing(data_type).awaits_pruning
+        if (
+            self._options.prune and whole and whole.dump_version
+        ):  # one of unknown age is for a person to judge
+            self._context.require_unlocked(data_type, self._options)
+            yield from self._loader.prune(data_type, whole)
 
     # The hourly dumps.
 
@@ -273,7 +315,14 @@ class _Round:
                     absent[data_type].append(packet)
             if sources:
                 latest_seen = packet
-                yield from self._apply(packet, sources, rewrite=packet in repeated)
+                for event in self._apply(packet, sources, rewrite=packet in repeated):
+                    if (
+                        isinstance(event, Failed)
+                        and event.data_type
+                        and isinstance(event.failure, Busy | NewerFormat)
+                    ):
+                        unreachable.add(event.data_type)  # its later ones would fare no better
+                    yield event
         for data_type, packets in absent.items():
             hourly.give_up_on_absent(self._mirrors[data_type.name], packets, latest_seen, time.time())
         self._save()
@@ -287,14 +336,14 @@ class _Round:
 
         def is_current(packet: int) -> bool:
             """A full dump that is half stored has made those before it useless."""
-            return not is_older(DumpVersion(packet, is_hourly=True), current.newest_begun)
+            return not is_older(DumpVersion(packet, is_hourly=True), current.newest_dump)
 
         again = [gap.packet for gap in current.gaps() if gap.cure is Cure.APPLY_HOURLY]
         return set(filter(is_current, own.awaited)), set(filter(is_current, again))
 
     def _apply(self, packet: int, sources: list[Source], *, rewrite: bool) -> Iterator[Event]:
         """One that fails stays awaited. Applied after later ones, it undoes nothing of theirs."""
-        options = replace(self._options, rewrite=rewrite, allow_older=False)
+        options = replace(self._options, rewrite=rewrite, allow_older=False, scope=Scope.UNSTATED)
         for event in self._loader.load(sources, options):
             is_overtaken = isinstance(event, Failed) and isinstance(event.failure, TooOld)
             if isinstance(event, Finished) or is_overtaken:
@@ -313,19 +362,18 @@ class _Round:
 
     # The outcome.
 
-    def _say_what_is_behind(self) -> Iterator[Event]:
-        for data_type in self._data_types:
-            current = self._standing(data_type)
-            if gaps := current.gaps(self._latest):
-                yield Behind(data_type, f"{gaps[0].reason}. {self._advice(gaps[0], current)}")
+    def _say_if_behind(self, data_type: DataType) -> Iterator[Event]:
+        current = self._standing(data_type)
+        if gaps := current.gaps(self._latest):
+            yield Behind(data_type, f"{gaps[0].reason.rstrip('.')}. {self._advice(gaps[0], current)}")
 
     def _advice(self, gap: Gap, current: Standing) -> str:
-        if gap.cure is Cure.READ_DUMP and is_older(self._latest, current.newest_sound):
+        if gap.cure is Cure.READ_DUMP and is_older(self._latest, current.newest_dump):
             return f"The server has only {self._latest}: load the newer dump, or add --allow-older."
         if gap.cure is Cure.APPLY_HOURLY and not self._settings.metabrainz_token:
             return "Set METABRAINZ_TOKEN, or wait for the next full dump."
         if gap.cure is Cure.RETRY_REFUSED:
-            return "Mend the cause, and the next sync stores them without a download."
+            return "Mend the cause, and the next sync stores them."
         return (
             "A later dump may mend that." if gap.cure is Cure.OTHER_ARCHIVE else "The next sync tries again."
         )
