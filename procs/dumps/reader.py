@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from db.model.envelopes import Counts, Origin
@@ -18,6 +19,7 @@ from procs.dumps.events import BadLines, Event, Finished
 from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines, one_by_one
 from procs.dumps.options import ImportOptions
 from procs.dumps.sources import ImportFiles, Source
+from procs.dumps.unpacking import Block
 from procs.runtime.board import Phase, Progress
 
 _UNPACKED_AHEAD = 2
@@ -53,9 +55,9 @@ class Result:
     records: int = 0  # bad lines included
     bad_lines: list[BadLine] = field(default_factory=list)
     lines_before: int = 0
-    # Of a block: its two unfinished lines, and what follows its lines.
-    head: bytes = b""
-    tail: bytes = b""
+    # Of a block: its two unfinished lines, or their places if they are long, and what follows its lines.
+    head: bytes | range = b""
+    tail: bytes | range = b""
     after_lines: bytes = b""
     # Of writing it.
     counts: Counts = field(default_factory=Counts)
@@ -133,11 +135,24 @@ def _whole_lines_of(data: DataBlock, result: Result) -> Iterator[Lines]:
         if is_past_head:
             yield line
         else:
-            result.head, is_past_head = line, True
+            result.head, is_past_head = _or_its_place(line, data.start), True
         last_end = content.rfind(b"\n", start, end) + 1
         yield content[first_end:last_end]
         unfinished = [content[last_end:end]]
-    result.tail = b"".join(unfinished)
+    tail = b"".join(unfinished)
+    result.tail = _or_its_place(tail, data.end - len(tail))
+
+
+def _or_its_place(text: bytes, start: int) -> bytes | range:
+    return range(start, start + len(text)) if len(text) > _SLICE_BYTES else text
+
+
+def _slices_at(place: range, block: Block) -> Iterator[bytes]:
+    """Unpacking a long line again takes far less memory than sending it between processes."""
+    offset = 0
+    for content in block.slices(_SLICE_BYTES):
+        yield content[max(place.start - offset, 0) : max(place.stop - offset, 0)]
+        offset += len(content)
 
 
 @dataclass
@@ -212,6 +227,7 @@ class _Running(NamedTuple):
     future: Future[Result]
     position: int  # in the file
     follows_on: bool  # its lines come after those of the task before it
+    block: DataBlock | None
 
 
 class _Tasks:
@@ -304,7 +320,7 @@ class _Tasks:
 
     def _start(self, task: Task, position: int) -> None:
         self.was_out_of_order |= bool(self._running)
-        self._running.append(_Running(self._submit(task), position, follows_on=not task.numbered_lines))
+        self._running.append(_Running(self._submit(task), position, not task.numbered_lines, task.block))
 
     def _start_split_lines(self) -> None:
         split_lines, self._split_lines = self._split_lines, []
@@ -320,19 +336,20 @@ class _Tasks:
                 self._parser = result.parser
             self._parser.format = self._parser.format or result.parser.format
             if running.follows_on:
-                self._join(result.head)
+                self._join(result.head, running.block)
                 result.lines_before = self._lines
                 self._lines += result.parser.lines
-                self._join(result.tail)
+                self._join(result.tail, running.block)
                 self._after_lines = result.after_lines
             if self.limit is not None:
                 self.limit -= result.good_records
             yield result
 
-    def _join(self, unfinished: bytes) -> None:
-        if not unfinished:
+    def _join(self, unfinished: bytes | range, data: DataBlock | None) -> None:
+        if not (data and unfinished):
             return
-        for text in self._joiner.add(unfinished):
+        parts = [unfinished] if isinstance(unfinished, bytes) else _slices_at(unfinished, data.block)
+        for text in chain.from_iterable(map(self._joiner.add, parts)):
             self._split_lines.append(NumberedLine(self._lines, text))
             self._lines += count_lines(text)
             self.was_out_of_order = True

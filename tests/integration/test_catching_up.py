@@ -179,5 +179,5 @@ def test_a_sample_of_the_releases_lets_no_recording_go(site, server):
     (folder / "release.jsonl").write_bytes(encode(albums(1)[0]))
     site.command("load", folder)
     sync(site)
-    assert site.sql("SELECT FROM musicbrainz.changes WHERE change = 'removed'") == []
+    assert site.sql("SELECT 1 FROM musicbrainz.changes WHERE change = 'removed'") == []
     assert site.count("recordings") == 100

@@ -50,12 +50,14 @@ def test_a_sync_in_mid_download_holds_nothing_that_vacuum_full_waits_for(private
     site.command("migrate")
     syncing = site.launch("sync", "--type", "labels,artists", DOWNLOAD_TIMEOUT=60)
     eventually(
-        lambda: site.sql("SELECT FROM musicbrainz.ingest_types WHERE data_type = 'labels' AND holder > ''")
+        lambda: site.sql("SELECT 1 FROM musicbrainz.ingest_types WHERE data_type = 'labels' AND holder > ''")
     )
     with site.connect() as connection:
         connection.execute("SET statement_timeout = '20s'")
         connection.execute("VACUUM FULL")
-    throughout(lambda: not site.sql(f"SELECT FROM {OURS} AND xact_start < now() - interval '3 s'"), seconds=1)
+    throughout(
+        lambda: not site.sql(f"SELECT 1 FROM {OURS} AND xact_start < now() - interval '3 s'"), seconds=1
+    )
     assert syncing.poll() is None
 
 

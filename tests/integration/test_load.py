@@ -292,3 +292,15 @@ def test_on_a_terminal_it_shows_a_bar_a_type(site, editions):
     shown = os.read(screen, 2**16).decode()
     os.close(screen), os.close(terminal)
     assert ("━" in shown, "5 records" in shown, site.count("labels")) == (True, True, 5)
+
+
+def test_lines_that_are_longer_than_a_block_arrive_whole(site):
+    labels = [
+        record(n, disambiguation=str(n) * size) for n, size in enumerate([1, 30_000_000, 9, 9_000_000, 1], 1)
+    ]
+    (site.folder / "label.tar.xz").write_bytes(
+        archive("label", lines_of("labels", labels), block_size="12MiB")
+    )
+    load(site, "label.tar.xz")
+    stored = site.sql("SELECT disambiguation FROM musicbrainz.labels ORDER BY mbid")
+    assert stored == [(each["disambiguation"],) for each in labels]
