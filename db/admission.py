@@ -11,13 +11,23 @@ from db.connection import Connection
 from db.imports import ledger, markers
 from db.model.data_types import DataType
 from db.model.digests import content_digest, digest
-from db.model.envelopes import Arrival, BadMessage, Batch, Counts, Envelope, Position
+from db.model.envelopes import (
+    Arrival,
+    BadMessage,
+    Batch,
+    Counts,
+    Envelope,
+    Mode,
+    Origin,
+    Position,
+    WriteOptions,
+)
 from db.model.imports import Import, ImportState
 from db.model.records import Record, record_mapper
-from db.tables import entities
+from db.tables import changes, entities
 from db.tables.entities import Stored
 
-_UNTRUSTED = Stored(has_row=True, has_same_catalogue=False)
+_UNTRUSTED = Stored(has_row=True, catalogue_digest=0)
 _WORTH_ASSUMING = 200  # for fewer records, a lookup costs next to nothing
 
 
@@ -32,6 +42,12 @@ class Change(Struct, gc=False, eq=False):
     # The versions before it in its batch, oldest first. The last takes its place if it is refused.
     superseded: list[Envelope] | None = None
 
+    @property
+    def has_same_catalogue(self) -> bool:
+        """True for a message, which leaves the catalogue as it is."""
+        catalogue = self.envelope.catalogue
+        return catalogue is None or catalogue.digest == self.stored.catalogue_digest
+
 
 @dataclass
 class Admission:
@@ -39,6 +55,10 @@ class Admission:
     position: Position | None = None
     counts: Counts = field(default_factory=Counts)  # of the envelopes that need no more
     changes: list[Change] = field(default_factory=list)
+    # What writing them takes.
+    origin: Origin | None = None
+    source_id: int | None = None  # the import that they came with, even if they are replayed
+    filled: frozenset[str] = frozenset()  # the kinds of entity that are
 
     @property
     def import_id(self) -> int | None:
@@ -50,7 +70,9 @@ class Admission:
         ledger.add_counts(connection, self.import_id, counts, sighting=self.position.sighting)
 
 
-def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assume_new: bool) -> Admission:
+def admit(
+    connection: Connection, data_type: DataType, batch: Batch, options: WriteOptions, *, may_assume_new: bool
+) -> Admission:
     """`may_assume_new` is for a caller that can cope with a duplicate key."""
     is_replay = batch.arrival is Arrival.REPLAYED
     admission = Admission(None if is_replay else markers.import_for(connection, data_type, batch.origin))
@@ -72,13 +94,16 @@ def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assu
             if envelope.mbid in outdated:
                 envelope.refusal = None  # a dead letter of it would only be dropped
         envelopes = [each for each in envelopes if each.mbid not in outdated]
-    is_first_import = admission.entry and admission.entry.is_first and batch.arrival is Arrival.FRESH
+    source = admission.entry or (batch.origin and ledger.find(connection, data_type, batch.origin))
+    admission.origin, admission.source_id = batch.origin, source.id if source else None
+    admission.filled = changes.filled_entities(connection, [data_type])
+    is_filling = data_type.entity not in admission.filled and batch.arrival is Arrival.FRESH
     assumed = None
-    if batch.rewrite:
+    if options.mode is Mode.REWRITE or data_type.embedding:  # copies are compared as they are written
         assumed = _UNTRUSTED
-    elif may_assume_new and is_first_import and len(envelopes) >= _WORTH_ASSUMING:
+    elif may_assume_new and is_filling and len(envelopes) >= _WORTH_ASSUMING:
         assumed = entities.ABSENT
-    admission.changes = _find_changes(connection, data_type, envelopes, assumed)
+    admission.changes = _find_changes(connection, data_type, envelopes, assumed, options)
 
     counts = admission.counts
     counts.outdated = len(batch.envelopes) - len(envelopes)
@@ -90,7 +115,7 @@ def admit(connection: Connection, data_type: DataType, batch: Batch, *, may_assu
 
 
 def digest_content(envelope: Envelope) -> int | None:
-    return digest(envelope.body) if envelope.is_canonical else content_digest(envelope.body)
+    return content_digest(envelope.body) if envelope.line_digest is None else digest(envelope.body)
 
 
 def fall_back(refused: Change) -> Change | None:
@@ -117,7 +142,11 @@ def _outdated_mbids(
 
 
 def _find_changes(
-    connection: Connection, data_type: DataType, envelopes: list[Envelope], assumed: Stored | None
+    connection: Connection,
+    data_type: DataType,
+    envelopes: list[Envelope],
+    assumed: Stored | None,
+    options: WriteOptions,
 ) -> list[Change]:
     """What is stored is looked up, unless it is `assumed`."""
     candidates = [each for each in envelopes if each.refusal is None]
@@ -134,17 +163,21 @@ def _find_changes(
     if assumed:
         differing = dict.fromkeys(latest, assumed)
     else:
-        differing = entities.look_up(connection, data_type, list(latest.values()))
-    changes = []
+        differing = entities.look_up(
+            connection, data_type, list(latest.values()), with_catalogue=options.with_catalogue
+        )
+    found = []
     for mbid in sorted(differing):  # one order, in which rows are locked
-        stored = differing[mbid]
-        change = Change(mbid, latest[mbid], stored, superseded=versions.get(mbid))
-        if stored.content_digest is not None and stored.has_same_catalogue:
-            change.content_digest = digest_content(change.envelope)
-            if change.content_digest == stored.content_digest:
+        change = Change(mbid, latest[mbid], differing[mbid], superseded=versions.get(mbid))
+        if change.stored.content_digest is not None:
+            change.envelope.complete()
+            if change.envelope.refusal:
                 continue
-        changes.append(change)
-    return changes
+            change.content_digest = digest_content(change.envelope)
+            if change.content_digest == change.stored.content_digest and change.has_same_catalogue:
+                continue
+        found.append(change)
+    return found
 
 
 def _good_versions(data_type: DataType, envelopes: Iterable[Envelope]) -> dict[str, list[Envelope]]:
@@ -153,6 +186,9 @@ def _good_versions(data_type: DataType, envelopes: Iterable[Envelope]) -> dict[s
     versions = defaultdict(list)
     for envelope in envelopes:
         mbid = envelope.mbid or ""
+        envelope.complete()
+        if envelope.refusal:
+            continue
         try:
             to_record(mbid, envelope.body)
         except BadMessage as bad:

@@ -2,7 +2,7 @@
 
 import secrets
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from db.connection import Connection, Database
 from db.errors import WriteFailed
@@ -29,11 +29,11 @@ def fails_by_itself(
     """Whether some table takes neither a made-up row nor one of its own, failing as `failure` did."""
     for table in tables:
         fails_alike = False
-        for statements in _experiments(table):
+        for experiment in (_with_made_up_row, _with_own_row):
             try:
                 with database.savepoint(keep=False):
-                    if not connection.execute(statements).rowcount:
-                        continue  # the table has no row to try
+                    if not experiment(connection, table):
+                        continue
             except WriteFailed as other:
                 fails_alike |= other.signature == failure.signature
             else:
@@ -44,24 +44,34 @@ def fails_by_itself(
     return False
 
 
-def _experiments(table: Table) -> Iterator[str]:
-    """Each inserts, updates and deletes a row. A user's rules may refuse the first, but hardly the second."""
+def _with_made_up_row(connection: Connection, table: Table) -> bool:
+    values = ", ".join(_made_up(name, sql_type) for name, sql_type in table.columns.items())
+    statement = f"INSERT INTO {table} ({', '.join(table.columns)}) VALUES ({values})"
+    place = _touch(connection, table, statement)
+    if place:
+        connection.execute(f"DELETE FROM {table} WHERE ctid = %s::tid", [place])
+    return bool(place)
+
+
+def _with_own_row(connection: Connection, table: Table) -> bool:
+    """A user's rules may refuse a made-up row, but hardly this one. False if the table has none."""
     columns = ", ".join(table.columns)
-    key_column = next(iter(table.columns))
-    key = f"'{uuid.uuid4()}'"
-    made_up = [key, *(_made_up(name, sql_type) for name, sql_type in list(table.columns.items())[1:])]
-    touch = f"UPDATE {table} SET {key_column} = {key_column}"
-    yield (
-        f"INSERT INTO {table} ({columns}) VALUES ({', '.join(made_up)});"
-        f" {touch} WHERE {key_column} = {key}; SET CONSTRAINTS ALL IMMEDIATE;"
-        f" DELETE FROM {table} WHERE {key_column} = {key}"
+    statement = (
+        f"WITH old AS (DELETE FROM {table} WHERE ctid = (SELECT ctid FROM {table} LIMIT 1) RETURNING {columns})"
+        f" INSERT INTO {table} ({columns}) SELECT * FROM old"
     )
-    any_row = f"ctid = (SELECT ctid FROM {table} LIMIT 1)"
-    yield (
-        f"WITH old AS (DELETE FROM {table} WHERE {any_row} RETURNING {columns})"
-        f" INSERT INTO {table} ({columns}) SELECT * FROM old;"
-        f" {touch} WHERE {any_row}; SET CONSTRAINTS ALL IMMEDIATE"
-    )
+    return bool(_touch(connection, table, statement))
+
+
+def _touch(connection: Connection, table: Table, insertion: str) -> str | None:
+    """Insert a row and update it. It is found by its place, because the table may have no index yet."""
+    column = next(iter(table.columns))
+    row = connection.execute(f"{insertion} RETURNING ctid::text").fetchone()
+    if row:
+        update = f"UPDATE {table} SET {column} = {column} WHERE ctid = %s::tid RETURNING ctid::text"
+        row = connection.execute(update, row).fetchone() or row
+    connection.execute("SET CONSTRAINTS ALL IMMEDIATE")
+    return str(row[0]) if row else None
 
 
 def _made_up(column: str, sql_type: str) -> str:

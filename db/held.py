@@ -26,6 +26,7 @@ class Purpose(StrEnum):
     RETURNED = "returned"  # the broker has taken it back several times; it is written from here
     REFUSED = "refused"  # on its way to the dead-letter queue
     KEPT = "kept"  # a load's refused record
+    POSTPONED = "postponed"  # a change to a stored record, which a first load writes last
 
 
 class Held(Struct):
@@ -39,6 +40,16 @@ class _Kept(Struct):
     mbid: str | None
     body: bytes
     catalogue: CatalogueEntry | None
+    line_digest: int | None
+
+    def as_envelope(self) -> Envelope:
+        return Envelope(
+            self.body,
+            self.mbid,
+            catalogue=self.catalogue,
+            has_catalogue=self.catalogue is not None,
+            line_digest=self.line_digest,
+        )
 
 
 def add(connection: Connection, data_type: DataType, purpose: Purpose, messages: Iterable[Held]) -> None:
@@ -91,20 +102,45 @@ def remove(connection: Connection, messages: Sequence[Held]) -> None:
 
 
 def keep(connection: Connection, data_type: DataType, import_id: int, refused: Sequence[Envelope]) -> None:
-    count = one_value(connection, f"SELECT count(*) FROM {HELD} WHERE import_id = %s", [import_id])
-    bodies = [msgspec.msgpack.encode(_Kept(each.mbid, each.body, each.catalogue)) for each in refused]
+    """One that is refused again, when a stretch of its file is read twice, is kept once."""
+    query = f"SELECT headers FROM {HELD} WHERE import_id = %s AND purpose = %s"
+    kept = {headers for (headers,) in connection.execute(query, [import_id, Purpose.KEPT.value])}
+    new = [each for each in refused if _headers_for(each) not in kept]
+    _add_envelopes(connection, data_type, import_id, Purpose.KEPT, new[: max(_MOST_KEPT - len(kept), 0)])
+
+
+def postpone(
+    connection: Connection, data_type: DataType, import_id: int, envelopes: Sequence[Envelope]
+) -> None:
+    _add_envelopes(connection, data_type, import_id, Purpose.POSTPONED, envelopes)
+
+
+def _headers_for(envelope: Envelope) -> bytes:
+    return msgspec.json.encode({"digest": envelope.digest})
+
+
+def _add_envelopes(
+    connection: Connection,
+    data_type: DataType,
+    import_id: int,
+    purpose: Purpose,
+    envelopes: Sequence[Envelope],
+) -> None:
     statement = f"COPY {HELD} (data_type, purpose, import_id, headers, body) FROM STDIN (FORMAT binary)"
     with connection.cursor().copy(statement) as copy:
         copy.set_types(["text", "text", "bigint", "bytea", "bytea"])
-        for body in bodies[: max(_MOST_KEPT - count, 0)]:
-            copy.write_row((data_type.name, Purpose.KEPT.value, import_id, b"{}", body))
+        for each in envelopes:
+            body = msgspec.msgpack.encode(_Kept(each.mbid, each.body, each.catalogue, each.line_digest))
+            copy.write_row((data_type.name, purpose.value, import_id, _headers_for(each), body))
 
 
-def kept_after(connection: Connection, import_id: int, last_id: int) -> dict[int, Envelope]:
+def envelopes_after(
+    connection: Connection, import_id: int, purpose: Purpose, last_id: int
+) -> dict[int, Envelope]:
     """The next few, by their ids."""
-    page = _page(connection, "import_id = %s AND id > %s", [import_id, last_id], _MOST_KEPT)
-    kept = {each.id: msgspec.msgpack.decode(each.body, type=_Kept) for each in page}
-    return {row_id: Envelope(each.body, each.mbid, catalogue=each.catalogue) for row_id, each in kept.items()}
+    condition = "import_id = %s AND purpose = %s AND id > %s"
+    page = _page(connection, condition, [import_id, purpose.value, last_id], _MOST_KEPT)
+    return {each.id: msgspec.msgpack.decode(each.body, type=_Kept).as_envelope() for each in page}
 
 
 def take(connection: Connection, ids: Sequence[int]) -> int:
@@ -116,6 +152,6 @@ def take(connection: Connection, ids: Sequence[int]) -> int:
 
 def forget_kept(connection: Connection, data_type: DataType, wanted_imports: Iterable[int]) -> None:
     connection.execute(
-        f"DELETE FROM {HELD} WHERE data_type = %s AND purpose = %s AND import_id <> ALL (%s::bigint[])",
-        [data_type.name, Purpose.KEPT.value, array(map(str, wanted_imports))],
+        f"DELETE FROM {HELD} WHERE data_type = %s AND import_id IS NOT NULL AND import_id <> ALL (%s::bigint[])",
+        [data_type.name, array(map(str, wanted_imports))],
     )

@@ -4,14 +4,15 @@ Filling a table and then indexing it is several times as fast as the reverse. Wh
 looking, so a load that is killed at any moment is finished by the next.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from db.connection import Connection, Database, has_rows, one_value
+from db.connection import Connection, Database, one_value
 from db.errors import DatabaseUnavailable, NeedsPerson
 from db.model.catalogue import Index
-from db.model.data_types import DataType
-from db.model.tables import SCHEMA, Table
+from db.model.data_types import DataType, Part
+from db.model.tables import LINKS, SCHEMA, TYPES, Table
 
 
 class TableIndex(NamedTuple):
@@ -24,50 +25,63 @@ def _on(table: Table, index: Index) -> TableIndex:
     return TableIndex(f"catalogue_{table.name}_{index.name}", str(table), index.definition)
 
 
-def _owner_indexes(data_type: DataType) -> list[TableIndex]:
-    """The writer needs these, to replace an entity's child rows."""
-    return [_on(table, Index("owner", f"({table.owner_column})")) for table in data_type.child_tables]
+_BY_URL = _on(LINKS, Index("url", "USING hash (url)"))
 
 
-def _all_indexes(data_type: DataType) -> list[TableIndex]:
+def for_merging(data_type: DataType) -> list[TableIndex]:
+    """The writer needs these, to replace an entity's child rows and to find an embedded entity's holders."""
+    needed = [_on(table, Index("owner", f"({table.owner_column})")) for table in data_type.child_tables]
+    if (copied := data_type.copied) and copied.embedding:
+        needed.append(_on(copied.embedding.table, Index(copied.entity, f"({copied.embedding.column})")))
+    return needed
+
+
+def of_own_tables(data_type: DataType) -> list[TableIndex]:
+    """These can be built as soon as the type's import has ended."""
+    if data_type.embedding:
+        return []
     own = [_on(data_type.table, index) for index in data_type.catalogue_indexes]
     children = [_on(table, index) for table in data_type.child_tables for index in table.indexes]
-    return [*_owner_indexes(data_type), *children, *own]
+    return [*for_merging(data_type), *children, *own]
 
 
-def prepare_for_load(database: Database, data_type: DataType) -> bool:
-    """Drops the indexes of empty tables. Returns whether the type's child tables are all empty."""
+def of_type(data_type: DataType) -> list[TableIndex]:
+    """Also those of the tables that other types fill too."""
+    return [*of_own_tables(data_type), *_of_copies(data_type), _BY_URL]
+
+
+def _of_copies(data_type: DataType) -> list[TableIndex]:
+    if not (copied := data_type.copied):
+        return []
+    own_lines = Index("lines", "(mbid) WHERE has_line")
+    return [_on(copied.table, index) for index in (*copied.catalogue_indexes, own_lines)]
+
+
+def drop_for_filling(database: Database, data_type: DataType) -> None:
+    """Only speed is lost if the role may not, or if a reader is in the way."""
+    unwanted = [*of_own_tables(data_type), *_of_copies(data_type)]
     with database.reading() as connection:
-        tables = [data_type.table, *data_type.child_tables]
-        empty = [each for each in tables if not has_rows(connection, each)]
-    children_are_empty = all(table in empty for table in data_type.child_tables)
-    if not children_are_empty:
-        build(database, _missing(database, _owner_indexes(data_type)))
-        return False
-    on_empty_tables = [each for each in _all_indexes(data_type) if each.table in map(str, empty)]
-    existing = set(on_empty_tables) - set(_missing(database, on_empty_tables))
-    if existing:
-        # Only speed is lost if the role may not, or if a reader is in the way.
+        query = f"SELECT EXISTS (SELECT FROM {TYPES} WHERE filled = '{Part.CATALOGUE}')"
+        if not one_value(connection, query):
+            unwanted.append(_BY_URL)
+    if existing := set(unwanted) - set(missing(database, unwanted)):
         with suppress(DatabaseUnavailable), database.writing() as connection:
             connection.execute("SET LOCAL lock_timeout = 400")
-            connection.execute(f"DROP INDEX {', '.join(f'{SCHEMA}.{each.name}' for each in existing)}")
-    return True
+            connection.execute(
+                f"DROP INDEX IF EXISTS {', '.join(f'{SCHEMA}.{each.name}' for each in existing)}"
+            )
 
 
-def missing(database: Database, data_type: DataType) -> list[TableIndex]:
-    return _missing(database, _all_indexes(data_type))
-
-
-def _missing(database: Database, wanted: list[TableIndex]) -> list[TableIndex]:
+def missing(database: Database, wanted: Iterable[TableIndex]) -> list[TableIndex]:
     with database.reading() as connection:
         rows = connection.execute("SELECT indexname::text FROM pg_indexes WHERE schemaname = %s", [SCHEMA])
         existing = {name for (name,) in rows}
-    return [each for each in wanted if each.name not in existing]
+    return [each for each in dict.fromkeys(wanted) if each.name not in existing]
 
 
 def require_buildable(database: Database, data_type: DataType) -> None:
     """So that a role which could not finish a load does not begin it."""
-    for index in missing(database, data_type):
+    for index in missing(database, [*of_type(data_type), *for_merging(data_type)]):
         with database.reading() as connection:
             _require_ownership(connection, index)
 
@@ -86,6 +100,8 @@ def build(database: Database, wanted: list[TableIndex]) -> None:
         with database.writing(is_chore=True) as connection:
             _require_ownership(connection, each)
             connection.execute("SET LOCAL maintenance_work_mem = '256MB'")
+            # Two loads may both want the index of a table that their types share.
+            connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [each.name])
             connection.execute(f"CREATE INDEX IF NOT EXISTS {each.name} ON {each.table} {each.definition}")
 
 

@@ -123,15 +123,18 @@ class Lease:
     ) -> Iterator[Connection]:
         """A transaction on the type's tables. Raises Replaced unless the type is ours until it ends."""
         with database.writing(self.tables if locks_tables else (), is_chore=is_chore) as connection:
-            # The second statement sees any claim that the first had to wait for.
-            cursor = connection.execute(
-                f"SELECT pg_advisory_xact_lock_shared({_keys(_Lock.WRITING, self.data_type)});"
-                f" {self._is_held_query}"
-            )
-            cursor.nextset()
-            if not cursor.fetchall():
-                raise self.replaced()
+            self.require(connection)
             yield connection
+
+    def require(self, connection: Connection) -> None:
+        """The same within a transaction that has begun."""
+        # The second statement sees any claim that the first had to wait for.
+        cursor = connection.execute(
+            f"SELECT pg_advisory_xact_lock_shared({_keys(_Lock.WRITING, self.data_type)}); {self._is_held_query}"
+        )
+        cursor.nextset()
+        if not cursor.fetchall():
+            raise self.replaced()
 
     def is_held(self, connection: Connection) -> bool:
         return bool(connection.execute(self._is_held_query).fetchall())

@@ -6,6 +6,8 @@ a record that falls under one is *outdated*:
 1. Its dump is older than the newest full dump that has been begun.
 2. An hourly dump that is newer than its dump has brought the same record, and its row is still there.
 3. It is a replayed dead letter, and its record has arrived, or been missed by a full dump, since then.
+
+Between the copies of an embedded entity, db/copies.py decides by the ages of the imports that are given here.
 """
 
 from collections.abc import Collection, Mapping
@@ -19,7 +21,7 @@ from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Origin, Position
 from db.model.imports import Import
 from db.model.tables import HOURLY, IMPORTS, SIGHTINGS, TYPES
-from db.model.versions import DumpVersion
+from db.model.versions import DumpVersion, is_older
 from db.tables.bulk import array
 
 _decode_version = msgspec.json.Decoder(DumpVersion).decode
@@ -126,6 +128,55 @@ def forget_hourly_before(connection: Connection, data_type: DataType, whole: Imp
         f"DELETE FROM {HOURLY} WHERE data_type = %s AND import_id = ANY (%s::bigint[])",
         [data_type.name, array(replaced)],
     )
+
+
+class _Age(NamedTuple):
+    import_id: int
+    version: DumpVersion | None
+
+    def is_before(self, other: "_Age") -> bool:
+        if self.version and other.version:
+            return is_older(self.version, other.version)
+        return self.import_id < other.import_id
+
+
+def _ages(connection: Connection, data_type: DataType, import_id: int) -> tuple[_Age, list[_Age]]:
+    """Of that import, and of all that may have seen a line with a copy of this type."""
+    assert data_type.embedding
+    rows = connection.execute(
+        f"""
+        SELECT id, dump_version::text FROM {IMPORTS} AS import WHERE id = %s OR (
+            data_type IN (%s, %s) AND has_catalogue AND EXISTS (SELECT FROM {SIGHTINGS} WHERE import_id = import.id)
+        )
+        """,
+        [import_id, data_type.name, data_type.embedding.host.name],
+    )
+    ages = {found: _Age(found, version and _decode_version(version)) for found, version in rows}
+    return ages.get(import_id, _Age(import_id, None)), list(ages.values())
+
+
+def newer_imports(
+    connection: Connection, data_type: DataType, import_id: int, *, goes_back: bool
+) -> list[int]:
+    own, ages = _ages(connection, data_type, import_id)
+    newer = [each.import_id for each in ages if own.is_before(each)]
+    return [each for each in newer if each > import_id] if goes_back else newer
+
+
+def imports_as_new_as(connection: Connection, data_type: DataType, import_id: int) -> list[int]:
+    own, ages = _ages(connection, data_type, import_id)
+    return [each.import_id for each in ages if not each.is_before(own)]
+
+
+def seen_by(connection: Connection, imports: Collection[int], mbids: Collection[str]) -> set[str]:
+    rows = connection.execute(
+        f"""
+        SELECT mbid FROM (SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = ANY (%s::bigint[])) AS seen
+        WHERE mbid = ANY (%s::uuid[])
+        """,
+        [array(map(str, imports)), array(mbids)],
+    )
+    return {mbid for (mbid,) in rows}
 
 
 class _Rewrite(NamedTuple):

@@ -4,6 +4,7 @@ The core and the catalogue are migrated apart, so that the service never depends
 """
 
 import re
+import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 import psycopg
+from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from db.connection import Connection, Database, one_value
@@ -122,6 +124,12 @@ def migrate(database: Database, part: Part = CORE) -> list[str]:
     with database.writing(is_chore=True) as connection:
         try:
             return _apply_missing(connection, part)
+        except psycopg.errors.DependentObjectsStillExist as error:
+            dependents = "; ".join((error.diag.message_detail or "").splitlines())
+            raise NeedsPerson(
+                f"The migration removes something that you have built on ({dependents}):"
+                " drop that, migrate, and make it again as the changelog says."
+            ) from error
         except psycopg.errors.InsufficientPrivilege as error:
             command = "brainztableinator migrate" + (" --catalogue" if part is CATALOGUE else "")
             raise NeedsPerson(
@@ -217,4 +225,33 @@ def _apply_missing(connection: Connection, part: Part) -> list[str]:
             raise NameTaken(f"The schema has a table that is not ours where we need one: {names}. Rename it.")
         connection.execute(statements)
         connection.execute(f"INSERT INTO {applied} (version, name) VALUES (%s, %s)", [number, migration.name])
+    _add_comments(connection)
     return [migration.name for migration in missing]
+
+
+def _add_comments(connection: Connection) -> None:
+    """To whatever of ours has none yet. Without the catalogue, a table of one of its names is not ours."""
+    comments = tomllib.loads((CORE.folder / "comments.toml").read_text(encoding="utf-8"))
+    common = comments.pop("any_table")
+    own_names = list(comments if has_catalogue(connection) else _core_tables())
+    rows = connection.execute(
+        """
+        SELECT relname::text, attname::text, obj_description(attrelid, 'pg_class'), col_description(attrelid, attnum)
+        FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped
+        WHERE relnamespace = %s::regnamespace AND relname = ANY (%s) AND pg_has_role(relowner, 'USAGE')
+        """,
+        [SCHEMA, own_names],
+    )
+    wanted = {}
+    for table, column, of_table, of_column in rows:
+        if of_table is None:
+            wanted[f"TABLE {SCHEMA}.{table}"] = comments[table]["TABLE"]
+        if of_column is None and (text := comments[table].get(column) or common.get(column)):
+            wanted[f"COLUMN {SCHEMA}.{table}.{column}"] = text
+    statements = [f"COMMENT ON {what} IS {sql.quote(text, connection)}" for what, text in wanted.items()]
+    connection.execute("; ".join(statements))
+
+
+def _core_tables() -> set[str]:
+    names = [name.removeprefix(f"{SCHEMA}.") for name in _tables_written(QUEUE_TYPES.values())]
+    return {*names, CORE.applied_table}

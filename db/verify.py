@@ -1,6 +1,6 @@
 """Compare columns, links and relationships with what each record's `data` says, and mend them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
@@ -8,16 +8,20 @@ from functools import partial
 import msgspec
 
 from db.connection import Connection, Database, one_value
+from db.imports import standing
 from db.model.data_types import DataType
-from db.model.records import Record
+from db.model.digests import digest
+from db.model.records import Listing, Record, listed_lines
 from db.model.tables import LINKS, RELATIONSHIPS
 from db.retrying import retrying_contention
 from db.tables import links, relationships
 from db.tables.bulk import array, select_from_json
+from db.tables.changes import ChangeKind, Log
 from db.tables.entities import pages, read_records
-from db.tables.relationships import End, Listing, Row
+from db.tables.relationships import End, Row
 
 _PAGE_ROWS = 2000
+_MOST_MISSING = 100_000
 
 
 class Difference(StrEnum):
@@ -25,6 +29,10 @@ class Difference(StrEnum):
     LINKS = "links"
     RELATIONSHIPS = "relationships"
     UNREADABLE = "unreadable"  # its `data` is, so nothing can be compared or mended
+    DAMAGED = "damaged"  # it has no `data`, and its row, links or relationships are not as they were stored
+
+
+_UNMENDABLE = (Difference.UNREADABLE, Difference.DAMAGED)
 
 
 @dataclass
@@ -35,7 +43,7 @@ class Page:
     differences: dict[Difference, set[str]] = field(default_factory=dict)
 
     def mendable(self) -> set[str]:
-        kinds = [mbids for kind, mbids in self.differences.items() if kind is not Difference.UNREADABLE]
+        kinds = [mbids for kind, mbids in self.differences.items() if kind not in _UNMENDABLE]
         return set().union(*kinds)
 
 
@@ -45,6 +53,9 @@ def count_rows(database: Database, data_type: DataType) -> int:
 
 
 def verify_records(database: Database, data_type: DataType, *, repair: bool) -> Iterator[Page]:
+    if data_type.embedding:
+        yield from _verify_copies(database, data_type, repair=repair)
+        return
     last: str | None = None
     while True:
         with database.reading() as connection:
@@ -62,6 +73,59 @@ def verify_records(database: Database, data_type: DataType, *, repair: bool) -> 
             if repair and (wrong := page.mendable()):
                 retrying_contention(partial(_repair, database, data_type, wrong))
             yield page
+
+
+def _verify_copies(database: Database, data_type: DataType, *, repair: bool) -> Iterator[Page]:
+    """Only their lines can mend them, so a repair sees to it that those are read again."""
+    assert data_type.embedding
+    host, column = data_type.embedding.table, data_type.embedding.column
+    with database.reading() as connection:
+        rows = connection.execute(
+            f"SELECT DISTINCT {column} FROM {host} AS host WHERE {column} IS NOT NULL"
+            f" AND NOT EXISTS (SELECT FROM {data_type.table} WHERE mbid = host.{column}) LIMIT {_MOST_MISSING}"
+        )
+        page = Page(0, {Difference.DAMAGED: {mbid for (mbid,) in rows}})
+    last = None
+    while True:
+        if repair and page.differences[Difference.DAMAGED]:
+            with database.writing() as connection:
+                standing.note_damage(connection, [data_type, data_type.embedding.host], data_type.table)
+        yield page
+        with database.reading() as connection:
+            connection.execute("SET LOCAL enable_seqscan = off")
+            stored = connection.execute(
+                f"SELECT mbid, digest IS NOT NULL, links_digest, relationships_digest FROM {data_type.table}"
+                f" WHERE %(last)s::uuid IS NULL OR mbid > %(last)s ORDER BY mbid LIMIT {_PAGE_ROWS}",
+                {"last": last},
+            ).fetchall()
+            if not stored:
+                return
+            last = stored[-1][0]
+            expected = {mbid: digests for mbid, has_digests, *digests in stored if has_digests}
+            found = _listed_digests(connection, data_type, expected)
+        page = Page(
+            len(stored), {Difference.DAMAGED: {mbid for mbid in expected if found[mbid] != expected[mbid]}}
+        )
+
+
+def _listed_digests(
+    connection: Connection, data_type: DataType, mbids: Collection[str]
+) -> dict[str, list[int | None]]:
+    """Of the links and of the relationships that each has in the tables."""
+    records = {mbid: Record(mbid) for mbid in mbids}
+    for mbid, _, service, url in links.stored_rows(connection, data_type, mbids):
+        records[mbid].links.add((service, url))
+    for end in End:
+        for row in relationships.stored_rows(
+            connection, data_type, end, mbids, f"{end}_listing >= {Listing.CURRENT}"
+        ):
+            listing = Listing(row.own or 0)
+            if row.agrees_with(listing):
+                end.listings(records[end.mbid(row.key)])[row.key] = listing is Listing.ENDED
+    return {
+        mbid: [digest(lines) if lines else None for lines in listed_lines(record, data_type.entity)]
+        for mbid, record in records.items()
+    }
 
 
 def _compare(connection: Connection, data_type: DataType, mbids: Sequence[str]) -> Page:
@@ -123,7 +187,9 @@ def _repair(database: Database, data_type: DataType, mbids: set[str]) -> None:
         )
         readable = [record.mbid for record in records]
         links.synchronize(connection, data_type, records, readable)
-        relationships.synchronize(connection, data_type, records, readable)
+        log = Log(touched=relationships.synchronize(connection, data_type, records, readable))
+        log.note(connection, data_type, ChangeKind.CHANGED, readable)
+        log.note_touched(connection)
 
 
 def _expected(data_type: DataType) -> str:

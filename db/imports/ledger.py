@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from db.connection import Connection
+from db.connection import Connection, one_value
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Counts, Origin, Position, Scope
 from db.model.imports import OPEN_STATES, Import, ImportState
@@ -18,7 +18,7 @@ _COUNTED = ("inserted", "updated", "unchanged", "outdated", "dead_lettered")
 AS_JSON = f"""to_jsonb(import) || jsonb_build_object(
     'started_at', extract(epoch FROM started_at),
     'completed_at', extract(epoch FROM completed_at),
-    'kept', (SELECT count(*) FROM {HELD} WHERE dead_lettered > 0 AND import_id = import.id)
+    'kept', (SELECT count(*) FROM {HELD} WHERE dead_lettered > 0 AND import_id = import.id AND purpose = 'kept')
 )"""
 _decode = msgspec.json.Decoder(Import).decode
 
@@ -150,3 +150,10 @@ def add_counts(
 def update(connection: Connection, import_id: int, **values: object) -> None:
     assignments = ", ".join(f"{name} = %({name})s" for name in values)
     connection.execute(f"UPDATE {IMPORTS} SET {assignments} WHERE id = %(id)s", {**values, "id": import_id})
+
+
+def has_seen_any_twice(connection: Connection, import_id: int) -> bool:
+    seen = f"SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = %s"
+    return bool(
+        one_value(connection, f"SELECT count(*) > count(DISTINCT mbid) FROM ({seen}) AS seen", [import_id])
+    )

@@ -17,6 +17,7 @@ from db.model.imports import Import, ImportState
 from db.model.messages import Marker
 from db.model.tables import IMPORTS, SIGHTINGS
 from db.model.versions import DumpVersion
+from db.tables import changes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ def import_for(connection: Connection, data_type: DataType, origin: Origin | Non
     """The import that a record with this origin belongs to. It is opened if need be, and may be outdated."""
     found = ledger.find_or_open(connection, data_type, origin)
     entry = found.entry
+    if found.is_new:
+        changes.forget_restored(connection)
     if origin and found.is_new:
         ordering.note_beginning(connection, data_type, origin)
     if entry.state is ImportState.RUNNING and (newer := ordering.newer_dump(connection, data_type, origin)):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from db import schema
+from db import copies, schema
 from db.connection import Connection, Database, has_rows, one_value
 from db.errors import WriteFailed
 from db.imports import ledger, standing, vanished, verdicts
@@ -12,11 +12,12 @@ from db.lease import keep_writers_out
 from db.model.data_types import DataType
 from db.model.imports import Import
 from db.model.records import Record
-from db.model.tables import IMPORTS, LINKS, RELATIONSHIPS, SIGHTINGS
+from db.model.tables import IMPORTS, LINKS, LOOSE, RELATIONSHIPS, SIGHTINGS
 from db.retrying import retrying_contention
-from db.tables import changes, children, links, relationships
+from db.tables import children, links, relationships
 from db.tables.bulk import array
-from db.tables.changes import ChangeKind
+from db.tables.changes import ChangeKind, Log
+from db.tables.children import Holding
 
 MOST_UNFORCED = 0.02
 _BATCH_SIZE = 500
@@ -112,20 +113,43 @@ def remove(
     if approved.refusal or not approved.whole:
         return outcome
     for batch in approved.batches():
-        parts = [batch]
-        while parts:
-            part = parts.pop()
-            try:
-                outcome.removed += retrying_contention(partial(_remove, database, approved, part))
-            except WriteFailed as failure:
-                if len(part) == 1:
-                    outcome.kept[part[0]] = failure.problem
-                else:
-                    parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+        _in_parts(batch, partial(_remove, database, approved), outcome)
         on_progress(len(batch))
     if not outcome.kept:
         retrying_contention(partial(_note_pruned, database, approved))
+    if approved.data_type.embedded:
+        outcome.kept |= remove_unheld(database, approved.data_type.embedded).kept
     return outcome
+
+
+def remove_unheld(database: Database, data_type: DataType) -> Removal:
+    """For an embedded type: the entities that have lost their last holder, unless one may yet come."""
+    outcome = Removal()
+    query = f"SELECT mbid FROM {LOOSE} WHERE %(last)s::uuid IS NULL OR mbid > %(last)s ORDER BY 1 LIMIT {_BATCH_SIZE}"
+    last = None
+    while True:
+        with database.reading() as connection:
+            if not schema.has_catalogue(connection) or standing.read(connection, data_type).awaits_holders:
+                return outcome
+            batch = [mbid for (mbid,) in connection.execute(query, {"last": last})]
+        if not batch:
+            return outcome
+        _in_parts(batch, partial(_remove_unheld, database, data_type), outcome)
+        last = batch[-1]
+
+
+def _in_parts(batch: list[str], remove_part: Callable[[list[str]], int], outcome: Removal) -> None:
+    """Halves what fails, until the entity that PostgreSQL holds on to stands alone."""
+    parts = [batch]
+    while parts:
+        part = parts.pop()
+        try:
+            outcome.removed += retrying_contention(partial(remove_part, part))
+        except WriteFailed as failure:
+            if len(part) == 1:
+                outcome.kept[part[0]] = failure.problem
+            else:
+                parts += [part[len(part) // 2 :], part[: len(part) // 2]]
 
 
 def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
@@ -134,30 +158,52 @@ def _remove(database: Database, approved: Plan, mbids: list[str]) -> int:
         keep_writers_out(connection, data_type)
         if not (judged := _still_allowing(connection, approved)):
             return 0
+        action = (
+            f"UPDATE {data_type.table} SET has_line = false"
+            if data_type.embedding
+            else f"DELETE FROM {data_type.table}"
+        )
         rows = connection.execute(
             f"""
-            DELETE FROM {data_type.table} AS entity WHERE mbid = ANY (ARRAY(
+            {action} WHERE mbid = ANY (ARRAY(
                 SELECT unnest(%s::uuid[]) EXCEPT {vanished.seen_after(data_type, approved.last_sighting)}
             ))
-            RETURNING mbid, {vanished.is_removal(data_type)}
+            RETURNING mbid
             """,
             [array(mbids)],
-        ).fetchall()
-        gone = [mbid for mbid, _ in rows]
-        listing_nothing = [Record(mbid) for mbid in gone]
-        links.synchronize(connection, data_type, listing_nothing, gone)
-        relationships.synchronize(connection, data_type, listing_nothing, gone)
-        if data_type.child_tables and schema.has_catalogue(connection):
-            children.delete(connection, data_type, gone)
-        removed = [mbid for mbid, is_removal in rows if is_removal]
-        changes.note(connection, data_type, judged.id, ChangeKind.REMOVED, removed)
+        )
+        gone = [mbid for (mbid,) in rows]
+        if data_type.embedding:
+            copies.let_go(connection, [Holding(mbid, mbid) for mbid in gone])
+            gone = copies.delete_unheld(connection, data_type, gone)
+        _remove_their_rows(connection, data_type, gone, judged.id)
         # Removing counts as a write of that import, so an earlier one can tell that it has been undone.
         connection.execute(
             f"UPDATE {IMPORTS} SET vanished = greatest(vanished - %s, 0),"
             " last_write = greatest(last_write, began_after + 1) WHERE id = %s",
-            [len(removed), judged.id],
+            [len(gone), judged.id],
         )
-        return len(removed)
+        return len(gone)
+
+
+def _remove_unheld(database: Database, data_type: DataType, loose: list[str]) -> int:
+    with database.writing([data_type.table, LINKS, RELATIONSHIPS]) as connection:
+        gone = copies.delete_unheld(connection, data_type, loose)
+        _remove_their_rows(connection, data_type, gone, None)
+        return len(gone)
+
+
+def _remove_their_rows(
+    connection: Connection, data_type: DataType, gone: list[str], import_id: int | None
+) -> None:
+    log = Log(import_id)
+    listing_nothing = [Record(mbid) for mbid in gone]
+    links.synchronize(connection, data_type, listing_nothing, gone)
+    log.touched = relationships.synchronize(connection, data_type, listing_nothing, gone)
+    if data_type.child_tables and schema.has_catalogue(connection):
+        copies.let_go(connection, children.delete(connection, data_type, gone))
+    log.note(connection, data_type, ChangeKind.REMOVED, gone)
+    log.note_touched(connection)
 
 
 def _note_pruned(database: Database, approved: Plan) -> None:

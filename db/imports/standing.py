@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from db.connection import Connection, one_value
 from db.imports import ledger
-from db.model.data_types import DataType
+from db.model.catalogue import CATALOGUE_VERSION
+from db.model.data_types import DataType, Part
 from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_complete
-from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, TYPES
+from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, RUNS, TYPES, Table
 from db.model.versions import DumpVersion, is_older
 from db.tables.bulk import array
 
@@ -48,9 +49,10 @@ _QUERY = f"""
             WHERE place <= 10 OR (is_hourly AND sequence > (TABLE last_dump))
         ),
         'damaged_tables', (SELECT jsonb_agg(DISTINCT table_name) FROM {DAMAGE} WHERE data_type = %(type)s),
-        'newest_dump', (SELECT newest_dump FROM {TYPES} WHERE data_type = %(type)s),
-        'is_mirrored', (SELECT mirror IS NOT NULL FROM {TYPES} WHERE data_type = %(type)s)
+        'has_runs', EXISTS (SELECT FROM {RUNS} WHERE data_type = %(type)s),
+        'newest_dump', newest_dump, 'is_mirrored', mirror IS NOT NULL, 'filled', filled, 'unfinished', unfinished
     ))::text
+    FROM (SELECT) AS one LEFT JOIN {TYPES} ON data_type = %(type)s
 """
 
 
@@ -58,6 +60,7 @@ class Cure(Enum):
     READ_DUMP = auto()
     RETRY_REFUSED = auto()
     APPLY_HOURLY = auto()
+    FINISH = auto()
     OTHER_ARCHIVE = auto()  # reading the same one again would not help
 
 
@@ -81,6 +84,9 @@ class _Facts(Struct):
     damaged_tables: set[str] = set()
     newest_dump: DumpVersion | None = None
     is_mirrored: bool = False
+    filled: Part | None = None
+    unfinished: int | None = None
+    has_runs: bool = False
 
 
 class Standing:
@@ -92,12 +98,16 @@ class Standing:
         self.data_type = data_type
         self.newest_dump = facts.newest_dump  # the newest full one of which it has had any record
         self.is_mirrored = facts.is_mirrored
+        self.unfinished = facts.unfinished  # the id of the import whose load has yet to finish its tables
+        self._filled = facts.filled
+        self._has_runs = facts.has_runs
         self._now = facts.now
         self._imports = [each for each in facts.imports if each.state is not ImportState.UNOPENED]
         self._host = host  # of the type that this one's entities can also be embedded in
         self._with_catalogue = with_catalogue
-        children = data_type.child_tables if with_catalogue else ()
-        own_tables = {table.name for table in (data_type.table, LINKS, RELATIONSHIPS, *children)}
+        own_tables = {
+            table.name for table in (LINKS, RELATIONSHIPS, *data_type.tables(with_catalogue=with_catalogue))
+        }
         self.damaged_tables = sorted(facts.damaged_tables & own_tables)
 
     @property
@@ -105,11 +115,31 @@ class Standing:
         """The latest imports, newest first. The one that decides about pruning is always among them."""
         latest = self._imports[:_SHOWN_IMPORTS]
         deciding = self.last_full
-        return [*latest, deciding] if deciding and deciding not in latest else latest
+        shown = [*latest, deciding] if deciding and deciding not in latest else latest
+        return [structs.replace(each, checkpoint=None) if each.checkpoint else each for each in shown]
 
     @property
     def full_imports(self) -> list[Import]:
         return [each for each in self._imports if each.state in FULL_STATES]
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether its first full import has ended."""
+        return self._filled is Part.CATALOGUE or (self._filled is Part.CORE and not self._with_catalogue)
+
+    @property
+    def is_half_filled(self) -> bool:
+        """Its first load has stopped midway, so indexes would only slow the rest down."""
+        last = next((each for each in self._imports if not each.is_from_pipeline), None)
+        return not (self.is_filled or (last and last.completed_at))
+
+    @property
+    def stopped(self) -> Import | None:
+        """The import that a load can go on with."""
+        entry = next((each for each in self._imports if not each.is_hourly), None)
+        if not (entry and entry.checkpoint and entry.state in (ImportState.RUNNING, ImportState.FAILED)):
+            return None
+        return None if self._why_undone(entry) else entry
 
     # Which dump it has.
 
@@ -155,6 +185,8 @@ class Standing:
                 found.append(Gap(f"{entry.version} must be applied again: {cause}", Cure.APPLY_HOURLY, entry))
             else:
                 found += _refusal_gaps(entry, Cure.APPLY_HOURLY)
+        if self.unfinished:
+            found.append(Gap("its last load has not finished its tables", Cure.FINISH))
         return found
 
     @property
@@ -171,7 +203,8 @@ class Standing:
         """Hashes say nothing of rows that are gone from the other tables, or of a rewrite cut short."""
         last_start = next((each for each in self._imports if each.starts_over and not each.is_hourly), None)
         is_half_done = last_start is not None and not last_start.completed_at
-        return is_half_done or bool(set(self.damaged_tables) - {self.data_type.table.name})
+        shown_by_hashes = set() if self.data_type.embedding else {self.data_type.table.name}
+        return is_half_done or bool(set(self.damaged_tables) - shown_by_hashes)
 
     def loaded_from(self, source: str, version: DumpVersion | None) -> Import | None:
         """The import that read these very files, if reading them again would change nothing."""
@@ -208,7 +241,7 @@ class Standing:
             reason = self._with_last_failure(f"it has {entry.version}, and {latest} is out")
         if not reason and self.damaged_tables:
             reason = f"another program has deleted or overwritten rows of {', '.join(self.damaged_tables)}"
-        if reason := reason or self._why_undone(entry):
+        if reason := reason or self._why_undone(entry) or self._why_too_little(entry):
             yield Gap(reason, Cure.READ_DUMP)
         else:
             yield from _refusal_gaps(entry, Cure.READ_DUMP)
@@ -227,9 +260,16 @@ class Standing:
     def _why_apply_again(self, hourly: Import) -> str | None:
         if not hourly.completed_at:
             return "it was not read to its end"
-        if self._with_catalogue and not hourly.has_catalogue:
-            return "it was stored without the catalogue"
-        return self._why_undone(hourly)
+        return self._why_too_little(hourly) or self._why_undone(hourly)
+
+    def _why_too_little(self, entry: Import) -> str | None:
+        if not self._with_catalogue or entry.catalogue_version == CATALOGUE_VERSION:
+            return None
+        return (
+            "an earlier release stored less of it"
+            if entry.has_catalogue
+            else "it was stored without the catalogue"
+        )
 
     def _why_older(self, entry: Import) -> str | None:
         newest = self.newest_dump
@@ -276,6 +316,8 @@ class Standing:
             return f"no import has completed a whole dump yet{detail}"
         if entry.state is not ImportState.WHOLE:
             return f"the last full dump was {entry.title}, and {entry.reason}: import a whole dump again"
+        if self._has_runs:
+            return "its first load has not finished: run that again"
         return self._why_age_is_doubtful(entry) or self._why_host_is_behind(entry)
 
     @property
@@ -290,8 +332,25 @@ class Standing:
         if not entry or entry.state is not ImportState.WHOLE or entry.is_pruned:
             return None
         # An embedded entity can have a line to drop although it has not vanished.
-        may_have_lines_to_drop = self.data_type.embedded_in is not None and not entry.is_first
+        may_have_lines_to_drop = self.data_type.embedding is not None and not entry.is_first
         return entry if entry.vanished or may_have_lines_to_drop else None
+
+    @property
+    def awaits_holders(self) -> bool:
+        """For an embedded type: whether lines are still to come to which its entities may have moved."""
+        assert self._host
+        return self._lags(self._host) or self._host._lags(self)
+
+    def _lags(self, other: "Standing") -> bool:
+        loads = [each for each in self._imports if each.has_catalogue]
+        last_tries = loads[:1] + [each for each in loads if not each.is_hourly][:1]
+        is_half_read = any(
+            not each.completed_at and not is_older(each.dump_version, other.newest_dump)
+            for each in last_tries
+        )
+        read = self.last_read
+        lacks_dump = self.is_mirrored and (not read or is_older(read.dump_version, other.newest_dump))
+        return self._has_runs or is_half_read or lacks_dump
 
     def _why_age_is_doubtful(self, entry: Import) -> str | None:
         """The pipeline names its dump hours after its end, and a newer one may have overtaken its queue."""
@@ -320,12 +379,55 @@ class Standing:
 
 def read(connection: Connection, data_type: DataType, *, with_catalogue: bool = False) -> Standing:
     facts = msgspec.json.decode(one_value(connection, _QUERY, {"type": data_type.name}), type=_Facts)
-    host = read(connection, data_type.embedded_in, with_catalogue=True) if data_type.embedded_in else None
+    host = read(connection, data_type.embedding.host, with_catalogue=True) if data_type.embedding else None
     return Standing(data_type, facts, host, with_catalogue=with_catalogue)
 
 
 def of_empty_database(data_type: DataType) -> Standing:
     return Standing(data_type, _Facts(), None, with_catalogue=False)
+
+
+def note_filled(connection: Connection, data_type: DataType, unless_finishing: Import | None = None) -> None:
+    """If it has had a full import. A load's counts only once that has merged the runs of all its types."""
+    connection.execute(
+        f"""
+        UPDATE {TYPES} SET filled = part FROM (
+            SELECT CASE WHEN bool_or(has_catalogue) THEN '{Part.CATALOGUE}' ELSE '{Part.CORE}' END
+            FROM {IMPORTS} WHERE data_type = %(type)s AND state = ANY (%(full)s::text[]) HAVING count(*) > 0
+        ) AS full_imports (part)
+        WHERE data_type = %(type)s AND (filled IN (part, '{Part.CATALOGUE}') OR unfinished = %(import)s) IS NOT TRUE
+        """,
+        {
+            "type": data_type.name,
+            "full": array(FULL_STATES),
+            "import": unless_finishing and unless_finishing.id,
+        },
+    )
+
+
+def note_unfinished(connection: Connection, data_type: DataType, import_id: int) -> None:
+    connection.execute(
+        f"UPDATE {TYPES} SET unfinished = %s WHERE data_type = %s", [import_id, data_type.name]
+    )
+
+
+def note_finished(connection: Connection, data_type: DataType, import_id: int) -> None:
+    """Another load may have begun since."""
+    query = f"UPDATE {TYPES} SET unfinished = NULL WHERE data_type = %s AND unfinished = %s"
+    connection.execute(query, [data_type.name, import_id])
+    note_filled(connection, data_type)
+
+
+def note_damage(connection: Connection, data_types: Iterable[DataType], table: Table) -> None:
+    """As the triggers do."""
+    connection.execute(
+        f"""
+        INSERT INTO {DAMAGE} (data_type, table_name, after_import)
+        SELECT unnest(%s::text[]), %s, (SELECT coalesce(max(id), 0) FROM {IMPORTS})
+        EXCEPT SELECT data_type, table_name, after_import FROM {DAMAGE}
+        """,
+        [array(each.name for each in data_types), table.name],
+    )
 
 
 def note_mended(connection: Connection, data_type: DataType, entry: Import, tables: Iterable[str]) -> None:

@@ -1,8 +1,8 @@
 """The stored entities that a whole dump did not contain, and that nothing has brought since."""
 
+from db import copies
 from db.connection import Connection, one_value
-from db.model.child_tables import TRACKS
-from db.model.data_types import RECORDINGS, DataType
+from db.model.data_types import DataType
 from db.model.imports import Import
 from db.model.tables import HOURLY, SIGHTINGS
 
@@ -12,14 +12,16 @@ def allow_large_sets(connection: Connection) -> None:
 
 
 def is_removal(data_type: DataType) -> str:
-    """A condition on `entity`. A recording on a track outlives the line that an hourly dump gave it."""
-    if data_type is RECORDINGS:
-        return f"NOT EXISTS (SELECT FROM {TRACKS} WHERE recording_mbid = entity.mbid)"
-    return "true"
+    """A condition on `entity`. One that is also inside another line loses only its own."""
+    return f"NOT {copies.is_on_host(data_type, 'entity.mbid')}" if data_type.embedding else "true"
 
 
 def removable_rows(data_type: DataType) -> str:
-    return f"{data_type.table} AS entity WHERE {is_removal(data_type)}"
+    return f"{data_type.table} AS entity WHERE {_has_line(data_type)} AND {is_removal(data_type)}"
+
+
+def _has_line(data_type: DataType) -> str:
+    return "has_line" if data_type.embedding else "true"
 
 
 def seen_after(data_type: DataType, sighting: int) -> str:
@@ -28,9 +30,10 @@ def seen_after(data_type: DataType, sighting: int) -> str:
 
 def rows(data_type: DataType, whole: Import) -> str:
     """For a FROM clause: the MBIDs of the vanished rows, as `entity`."""
+    # A row that another program wrote since the dump began has no sighting.
+    is_untouched = f"(updated_at >= to_timestamp({whole.started_at})) IS NOT TRUE"
     return f"""(
-        -- A row that another program wrote since the dump began has no sighting.
-        SELECT mbid FROM {data_type.table} WHERE (updated_at >= to_timestamp({whole.started_at})) IS NOT TRUE
+        SELECT mbid FROM {data_type.table} WHERE {"has_line" if data_type.embedding else is_untouched}
         EXCEPT {seen_after(data_type, whole.began_after)}
         EXCEPT SELECT mbid FROM {HOURLY} WHERE data_type = '{data_type.name}'
     ) AS entity"""

@@ -8,7 +8,7 @@ import psycopg
 
 from db import ordering
 from db.connection import Connection, Database, one_value
-from db.imports import ledger, vanished
+from db.imports import ledger, standing, vanished
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Scope
 from db.model.imports import FULL_STATES, Import, ImportState
@@ -126,7 +126,8 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
             raise psycopg.Rollback
         if entry.state in FULL_STATES:
             _forget_before(connection, data_type, entry, earlier)
-        changes.expire(connection, data_type)
+            standing.note_filled(connection, data_type, unless_finishing=entry)
+        changes.expire(connection)
     return bool(still_due)
 
 

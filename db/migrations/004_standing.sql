@@ -31,13 +31,16 @@ DECLARE
     entities text[];  -- whose records list this row of a shared table
 BEGIN
     IF TG_OP = 'UPDATE' THEN
-        IF (OLD.name, OLD.data) IS NOT DISTINCT FROM (NEW.name, NEW.data) THEN
+        IF (OLD.name, to_jsonb(OLD) -> 'data') IS NOT DISTINCT FROM (NEW.name, to_jsonb(NEW) -> 'data') THEN
             RETURN NULL;
         END IF;
     ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'external_links' THEN
         entities = ARRAY[OLD.entity_type];
     ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'relationships' THEN
         entities = ARRAY[OLD.source_entity_type, OLD.target_entity_type];
+    END IF;
+    IF 'recording' = ANY (entities) THEN  -- most are inside releases
+        entities = array_append(entities, 'release');
     END IF;
     INSERT INTO musicbrainz.ingest_damage (data_type, table_name, after_import)
     SELECT data_type, TG_TABLE_NAME::text COLLATE "default", last_import FROM musicbrainz.ingest_types

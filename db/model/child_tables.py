@@ -1,11 +1,16 @@
 """Each child table, described once: the rows that a release's or a series' line lists."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import field
 
 from db.model.catalogue import (
+    ALIASES,
+    CREDIT,
+    NOTES,
+    RATING,
+    TAGS,
     ChildTable,
     Credit,
     Index,
@@ -13,21 +18,29 @@ from db.model.catalogue import (
     Reference,
     Row,
     Shape,
+    copied,
     credit_values,
+    date,
+    shape_of,
     text_array,
+    texts,
 )
 from db.model.dump_relations import DumpRelation
 
-
-class _Recording(Shape):
-    id: str | None = None
-    title: str | None = None
-    disambiguation: str | None = None
-    length: int | None = None
-    video: bool | None = None
-    artist_credit: Credit | None = None
-    isrcs: list[IndexedText] | None = None
-    first_release_date: str | None = None
+# A recording is the same inside a track as on a line of its own.
+RECORDING_COLUMNS = (
+    copied("length_ms", "integer", "length"),
+    copied("video", "boolean"),
+    CREDIT,
+    texts("isrcs"),
+    date("first_release_date"),
+    *(ALIASES, TAGS, NOTES, RATING),
+)
+if TYPE_CHECKING:
+    _Recording = Any
+else:
+    _OF_ANY_ENTITY = {"id": str, "title": str, "disambiguation": str, "relations": list[DumpRelation]}
+    _Recording = shape_of([_OF_ANY_ENTITY, *(each.reads for each in RECORDING_COLUMNS)])
 
 
 class _Track(Shape):
@@ -40,14 +53,23 @@ class _Track(Shape):
     recording: _Recording | None = None
 
 
+class _Disc(Shape):
+    id: IndexedText
+
+
 class _Medium(Shape):
+    id: str | None = None
     position: int | None = None
     title: str | None = None
     format: str | None = None
     track_count: int | None = None
+    discs: list[_Disc] | None = None
     pregap: _Track | None = None
-    tracks: list[_Track] | None = field(default_factory=list)
-    data_tracks: list[_Track] | None = field(default_factory=list)
+    tracks: list[_Track] | None = None
+    data_tracks: list[_Track] | None = None
+
+    def audio_tracks(self) -> list[_Track]:
+        return [self.pregap, *(self.tracks or ())] if self.pregap else self.tracks or []
 
 
 class _LabelInfo(Shape):
@@ -56,6 +78,7 @@ class _LabelInfo(Shape):
 
 
 class _Country(Shape):
+    id: str | None = None
     codes: list[str] | None = field(name="iso-3166-1-codes", default=None)
 
 
@@ -64,29 +87,19 @@ class _ReleaseEvent(Shape):
     area: _Country | None = None
 
 
-_NO_RECORDING = _Recording()
-
-
 def _media(release: str, line: Any) -> Iterator[Row]:
     for medium in line.media or ():
-        yield release, medium.position, medium.title, medium.format, medium.track_count
+        discs = text_array([disc.id for disc in medium.discs or ()])
+        yield release, medium.id, medium.position, medium.title, medium.format, medium.track_count, discs
 
 
 def _tracks(release: str, line: Any) -> Iterator[Row]:
-    # Most tracks have the credit of the one before, and working it out is a third of a row's cost.
-    credit, (credit_text, artists) = None, credit_values(None)
     for medium in line.media or ():
-        audio = [medium.pregap, *(medium.tracks or ())] if medium.pregap else medium.tracks
-        for tracks, is_data in ((audio, False), (medium.data_tracks, True)):
+        for tracks, is_data in ((medium.audio_tracks(), False), (medium.data_tracks, True)):
             for track in tracks or ():
-                recording = track.recording or _NO_RECORDING
+                recording = track.recording
                 # Some web-service responses credit only the recording.
-                if (own := track.artist_credit or recording.artist_credit) != credit:
-                    credit, (credit_text, artists) = own, credit_values(own)
-                # The recording's name and credit are stored only where they differ from the track's.
-                recording_credit: tuple[str | None, str | None] = (None, None)
-                if recording.artist_credit and recording.artist_credit != credit:
-                    recording_credit = credit_values(recording.artist_credit)
+                credit = track.artist_credit or (recording and recording.artist_credit)
                 yield (
                     release,
                     track.id,
@@ -95,18 +108,23 @@ def _tracks(release: str, line: Any) -> Iterator[Row]:
                     track.number,
                     track.title,
                     track.length,
-                    credit_text,
-                    artists,
                     is_data,
-                    recording.id,
-                    None if recording.title == track.title else recording.title,
-                    recording.disambiguation,
-                    recording.length,
-                    recording.video,
-                    *recording_credit,
-                    text_array(recording.isrcs) if recording.isrcs else None,
-                    recording.first_release_date or None,
+                    recording and recording.id,
+                    *credit_values(credit),
                 )
+
+
+def recordings_in(line: Any) -> Iterator[Any]:
+    """Some web-service responses give a recording no credit or title but its track's."""
+    for medium in line.media or ():
+        for track in (*medium.audio_tracks(), *(medium.data_tracks or ())):
+            recording = track.recording
+            if recording and recording.id:
+                if not recording.artist_credit:
+                    recording.artist_credit = track.artist_credit
+                if recording.title is None:
+                    recording.title = track.title or ""
+                yield recording
 
 
 def _release_labels(release: str, line: Any) -> Iterator[Row]:
@@ -117,7 +135,7 @@ def _release_labels(release: str, line: Any) -> Iterator[Row]:
 def _release_events(release: str, line: Any) -> Iterator[Row]:
     for event in line.release_events or ():
         country = event.area.codes[0] if event.area and event.area.codes else None
-        yield release, event.date or None, country
+        yield release, event.date or None, country, event.area and event.area.id
 
 
 class _Numbering(Shape):
@@ -142,13 +160,16 @@ MEDIA = ChildTable(
     "media",
     {
         "release_mbid": "uuid",
+        "mbid": "uuid",
         "position": "integer",
         "name": "text",
         "format": "text",
         "track_count": "integer",
+        "disc_ids": "text[]",
     },
     _READS_MEDIA,
     _media,
+    indexes=(Index("disc_ids", "USING gin (disc_ids)"),),
 )
 TRACKS = ChildTable(
     "tracks",
@@ -160,28 +181,13 @@ TRACKS = ChildTable(
         "number": "text",
         "name": "text",
         "length_ms": "integer",
-        "artist_credit": "text",
-        "artist_mbids": "uuid[]",
         "is_data": "boolean",
         "recording_mbid": "uuid",
-        "recording_name": "text",
-        "recording_disambiguation": "text",
-        "recording_length_ms": "integer",
-        "recording_video": "boolean",
-        "recording_artist_credit": "text",
-        "recording_artist_mbids": "uuid[]",
-        "recording_isrcs": "text[]",
-        "recording_first_release_date": "text",
+        **CREDIT.sql_types,
     },
     _READS_MEDIA,
     _tracks,
-    # The last two are spelled as the view `recordings` spells its columns.
-    indexes=(
-        Index("mbid", "(mbid)"),
-        Index("recording", "(recording_mbid)"),
-        Index("recording_artists", "USING gin (coalesce(recording_artist_mbids, artist_mbids))"),
-        Index("recording_isrcs", "USING gin (coalesce(recording_isrcs, '{}'))"),
-    ),
+    indexes=(Index("mbid", "(mbid)"),),
 )
 RELEASE_LABELS = ChildTable(
     "release_labels",
@@ -192,7 +198,7 @@ RELEASE_LABELS = ChildTable(
 )
 RELEASE_EVENTS = ChildTable(
     "release_events",
-    {"release_mbid": "uuid", "date": "text", "country": "text"},
+    {"release_mbid": "uuid", "date": "text", "country": "text", "area_mbid": "uuid"},
     {"release_events": list[_ReleaseEvent]},
     _release_events,
 )

@@ -1,37 +1,46 @@
 """Each data type, described once. Decoders, SQL, queues, grants and counters follow from this."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Raw
 
 from db.model import child_tables
 from db.model.catalogue import (
+    ALIASES,
     BY_ARTIST,
     BY_NAME,
     CREDIT,
-    GENRES,
-    Area,
+    NOTES,
+    RATING,
+    TAGS,
     ChildTable,
-    Column,
+    Columns,
     Index,
+    IndexedText,
+    Integer,
+    Row,
     Shape,
+    area_mbid,
+    as_given,
     copied,
     date,
     nested,
+    text_array,
     texts,
+    year,
 )
+from db.model.envelopes import MBID_PATTERN
 from db.model.tables import Table
-
-MBID_PATTERN = "[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-[0-9a-fA-F]{4}-[0-9a-fA-F]{4}-[0-9a-fA-F]{12}"
 
 # What a message may hold for a column of each SQL type.
 JSON_TYPES: dict[str, Any] = {
     "text": str,
     "boolean": bool,
-    "integer": Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)],
+    "integer": Integer,
     "bigint": Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)],
     "uuid": Annotated[str, Meta(pattern=rf"\A{MBID_PATTERN}\Z")],
     "jsonb": list[Raw],
@@ -51,6 +60,23 @@ class Field:
         return "type" if self.name == "mb_type" else self.name
 
 
+class Part(StrEnum):
+    """How much of a type is meant. The catalogue includes the core."""
+
+    CORE = "core"
+    CATALOGUE = "catalogue"
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Where the lines of another type hold copies of a type's entities: see db/tables/copies.py."""
+
+    host: "DataType"
+    table: ChildTable  # the host's, with a row for each copy
+    column: str  # of that table, with the copy's MBID
+    entities: Callable[[Any], Iterable[Any]]  # from the host's decoded line
+
+
 @dataclass(frozen=True)
 class DataType:
     name: str
@@ -59,11 +85,22 @@ class DataType:
     has_life_span: bool = False
     has_queue: bool = False  # the pipeline publishes it; the other types come only from dump files
     title_key: str = "name"  # where a dump's line has the name
-    table_name: str = ""  # if it is not the type's name
-    catalogue_columns: tuple[Column, ...] = ()
+    catalogue_columns: tuple[Columns, ...] = ()
     catalogue_indexes: tuple[Index, ...] = ()
     child_tables: tuple[ChildTable, ...] = ()
-    embedded_in: "DataType | None" = None  # one that is inside such an entity has no line of its own
+    embedding: Embedding | None = None
+
+    @cached_property
+    def embedded(self) -> "DataType | None":
+        """The type of which its lines hold copies."""
+        return next(
+            (each for each in ALL_TYPES.values() if each.embedding and each.embedding.host is self), None
+        )
+
+    @property
+    def copied(self) -> "DataType | None":
+        """The type whose copies its lines make: the embedded one, or its own."""
+        return self if self.embedding else self.embedded
 
     @cached_property
     def columns(self) -> dict[str, str]:
@@ -76,13 +113,24 @@ class DataType:
     def table(self) -> Table:
         """As a message fills it."""
         own = {"digest": "bigint", "content_digest": "bigint", "mapping": "smallint", "data": "jsonb"}
-        return Table(self.table_name or self.name.replace("-", "_"), {"mbid": "uuid", **self.columns, **own})
+        if self.embedding:  # there are too many to keep a message for each
+            own = {}
+        return Table(self.name.replace("-", "_"), {"mbid": "uuid", **self.columns, **own})
 
     @cached_property
     def table_with_catalogue(self) -> Table:
         """As a dump's line fills it."""
-        catalogue = {column.name: column.sql_type for column in self.catalogue_columns}
-        return Table(self.table.name, {**self.table.columns, **catalogue, "catalogue_digest": "bigint"})
+        catalogue = {name: kind for each in self.catalogue_columns for name, kind in each.sql_types.items()}
+        own = {"catalogue_digest": "bigint", "catalogue_version": "smallint"}
+        if self.embedding:
+            own = dict.fromkeys(("links_digest", "relationships_digest", "digest"), "bigint")
+        return Table(self.table.name, {**self.table.columns, **catalogue, **own})
+
+    def tables(self, *, with_catalogue: bool) -> list[Table]:
+        """Those that its records fill, but for the two that all types share."""
+        if not with_catalogue:
+            return [self.table]
+        return [self.table, *self.child_tables, *([self.embedded.table] if self.embedded else [])]
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -98,6 +146,10 @@ class _TextRepresentation(Shape):
 
 class _CoverArt(Shape):
     front: bool | None = None
+    back: bool | None = None
+    artwork: bool | None = None
+    darkened: bool | None = None
+    count: int | None = None
 
 
 class _Coordinates(Shape):
@@ -105,15 +157,20 @@ class _Coordinates(Shape):
     longitude: float | str | None = None
 
 
-def _aliases_as_json(line: Any) -> str:
-    return msgspec.json.encode(line.aliases or [], order="sorted").decode()
+def _iso_codes(line: Any) -> Row:
+    return (text_array([code for key in _ISO_KEYS for code in getattr(line, key) or ()]),)
 
 
+_ISO_KEYS = dict.fromkeys(("iso_3166_1_codes", "iso_3166_2_codes", "iso_3166_3_codes"), list[IndexedText])
+_COVER_ART = {
+    **dict.fromkeys(("has_front_cover", "has_back_cover", "has_artwork", "is_artwork_darkened"), "boolean"),
+    "artwork_count": "integer",
+}
 _DISAMBIGUATION = Field("disambiguation")
 _TYPE = Field("mb_type")
 _ALIASES = Field("aliases", "jsonb")
 _DESCRIBED = (_DISAMBIGUATION, _TYPE, _ALIASES)
-_PARTY = (copied("country"), GENRES, texts("isnis"), texts("ipis"))
+_PARTY = (copied("country"), texts("isnis"), texts("ipis"), area_mbid("area"), NOTES, RATING)
 
 ARTISTS = DataType(
     "artists",
@@ -132,7 +189,7 @@ ARTISTS = DataType(
     ),
     has_life_span=True,
     has_queue=True,
-    catalogue_columns=_PARTY,
+    catalogue_columns=(*_PARTY, area_mbid("begin_area"), area_mbid("end_area")),
 )
 LABELS = DataType(
     "labels",
@@ -146,7 +203,7 @@ LABELS = DataType(
     ),
     has_life_span=True,
     has_queue=True,
-    catalogue_columns=(*_PARTY, Column("aliases", "jsonb", {"aliases": list[Any]}, _aliases_as_json)),
+    catalogue_columns=(*_PARTY, ALIASES, TAGS),
 )
 RELEASE_GROUPS = DataType(
     "release-groups",
@@ -160,7 +217,7 @@ RELEASE_GROUPS = DataType(
     ),
     has_queue=True,
     title_key="title",
-    catalogue_columns=(*CREDIT, GENRES),
+    catalogue_columns=(CREDIT, year("first_release_date"), ALIASES, TAGS, NOTES, RATING),
     catalogue_indexes=(BY_NAME, BY_ARTIST),
 )
 RELEASES = DataType(
@@ -178,16 +235,15 @@ RELEASES = DataType(
     has_queue=True,
     title_key="title",
     catalogue_columns=(
-        *CREDIT,
-        GENRES,
+        *(CREDIT, ALIASES, TAGS, NOTES),
         copied("disambiguation"),
         date("date"),
+        year("date"),
         copied("country"),
         copied("packaging"),
-        nested("language", "text", "text_representation", _TextRepresentation),
-        nested("script", "text", "text_representation", _TextRepresentation),
+        nested("text_representation", _TextRepresentation, {"language": "text", "script": "text"}),
         copied("asin"),
-        nested("has_front_cover", "boolean", "cover_art_archive", _CoverArt, "front"),
+        nested("cover_art_archive", _CoverArt, _COVER_ART),
     ),
     catalogue_indexes=(BY_NAME, BY_ARTIST, Index("barcode", "USING hash (barcode) WHERE barcode <> ''")),
     child_tables=(
@@ -202,7 +258,15 @@ WORKS = DataType(
     "work",
     _DESCRIBED,
     title_key="title",
-    catalogue_columns=(texts("iswcs"), texts("languages")),
+    catalogue_columns=(
+        texts("iswcs"),
+        texts("languages"),
+        copied("language"),
+        as_given("attributes"),
+        TAGS,
+        NOTES,
+        RATING,
+    ),
     catalogue_indexes=(BY_NAME,),
 )
 AREAS = DataType(
@@ -210,7 +274,7 @@ AREAS = DataType(
     "area",
     _DESCRIBED,
     has_life_span=True,
-    catalogue_columns=(texts("iso_codes", "iso_3166_1_codes", "iso_3166_2_codes", "iso_3166_3_codes"),),
+    catalogue_columns=(Columns({"iso_codes": "text[]"}, _ISO_KEYS, _iso_codes), TAGS, NOTES),
 )
 PLACES = DataType(
     "places",
@@ -219,9 +283,9 @@ PLACES = DataType(
     has_life_span=True,
     catalogue_columns=(
         copied("address"),
-        nested("area_mbid", "uuid", "area", Area, "id"),
-        nested("latitude", "double precision", "coordinates", _Coordinates),
-        nested("longitude", "double precision", "coordinates", _Coordinates),
+        area_mbid("area"),
+        nested("coordinates", _Coordinates, dict.fromkeys(("latitude", "longitude"), "double precision")),
+        *(TAGS, NOTES),
     ),
 )
 EVENTS = DataType(
@@ -229,27 +293,33 @@ EVENTS = DataType(
     "event",
     _DESCRIBED,
     has_life_span=True,
-    catalogue_columns=(copied("time"), copied("cancelled", "boolean"), copied("setlist")),
+    catalogue_columns=(
+        copied("time"),
+        copied("cancelled", "boolean"),
+        copied("setlist"),
+        TAGS,
+        NOTES,
+        RATING,
+    ),
 )
 SERIES = DataType(
-    "series", "series", _DESCRIBED, catalogue_indexes=(BY_NAME,), child_tables=(child_tables.SERIES_ITEMS,)
+    "series",
+    "series",
+    _DESCRIBED,
+    catalogue_columns=(TAGS, NOTES),
+    catalogue_indexes=(BY_NAME,),
+    child_tables=(child_tables.SERIES_ITEMS,),
 )
-INSTRUMENTS = DataType("instruments", "instrument", _DESCRIBED, catalogue_columns=(copied("description"),))
-# Those with a line of their own. The view `recordings` adds the ones that are on tracks.
+INSTRUMENTS = DataType(
+    "instruments", "instrument", _DESCRIBED, catalogue_columns=(copied("description"), TAGS, NOTES)
+)
 RECORDINGS = DataType(
     "recordings",
     "recording",
     (_DISAMBIGUATION,),
     title_key="title",
-    table_name="recording_lines",
-    embedded_in=RELEASES,
-    catalogue_columns=(
-        copied("length_ms", "integer", "length"),
-        copied("video", "boolean"),
-        *CREDIT,
-        texts("isrcs"),
-        date("first_release_date"),
-    ),
+    embedding=Embedding(RELEASES, child_tables.TRACKS, "recording_mbid", child_tables.recordings_in),
+    catalogue_columns=child_tables.RECORDING_COLUMNS,
     catalogue_indexes=(BY_ARTIST, Index("isrcs", "USING gin (isrcs)")),
 )
 

@@ -1,13 +1,18 @@
 """What every source hands to ingest: batches of envelopes, with their origin if that is known."""
 
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from db.model.digests import digest
 from db.model.versions import DumpVersion
+
+MBID_PATTERN = "[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-[0-9a-fA-F]{4}-[0-9a-fA-F]{4}-[0-9a-fA-F]{12}"
+is_mbid = re.compile(MBID_PATTERN).fullmatch
 
 
 class BadMessage(Exception):
@@ -50,21 +55,50 @@ class Position(Struct, frozen=True):
     time: float  # epoch seconds; 0 if unknown
 
 
+class Copy(Struct, gc=False, array_like=True):
+    """All that one line says of an entity that many lines can hold, as rows from `encode_rows`."""
+
+    mbid: str
+    holder: str  # the MBID of that line, which may be the entity's own
+    digest: int
+    row: bytes
+    links: bytes
+    relationships: bytes
+
+
 class CatalogueEntry(Struct, gc=False):
     """What a dump's line says beyond its message."""
 
     digest: int
-    values: list[Any]  # one for each of `DataType.catalogue_columns`
+    values: tuple[Any, ...]  # those of `DataType.catalogue_columns`
     child_rows: list[bytes]  # from `encode_rows`, for each of `DataType.child_tables`
+    copies: list[Copy]
 
 
 class Envelope(Struct, gc=False, eq=False):
+    """A dump's line may be only skimmed at first, since most need no more than their `digest`."""
+
     body: bytes
     mbid: str | None = None  # only a refused envelope can be without
     refusal: BadMessage | None = None
     refused_at: Position | None = None  # of a replayed dead letter
     catalogue: CatalogueEntry | None = None
-    is_canonical: bool = False  # the body is known to be compact, with sorted keys
+    has_catalogue: bool = False  # or will have
+    line_digest: int | None = None  # of all that we read of a line, whose body is compact, with sorted keys
+    translate: Callable[[], tuple[bytes, CatalogueEntry | None]] | None = None  # while it is only skimmed
+
+    @property
+    def digest(self) -> int:
+        return digest(self.body) if self.line_digest is None else self.line_digest
+
+    def complete(self) -> None:
+        """Make its body and its catalogue, or else its refusal."""
+        translate, self.translate = self.translate, None
+        try:
+            if translate:
+                self.body, self.catalogue = translate()
+        except BadMessage as bad:
+            self.refusal = bad.with_traceback(None)
 
 
 class Counts(Struct):
@@ -96,7 +130,22 @@ class Batch:
     origin: Origin | None = None
     arrival: Arrival = Arrival.FRESH
     expected: int | None = None  # the source's estimate of the whole import's size
-    rewrite: bool = False  # write even what is unchanged
+
+
+class Mode(StrEnum):
+    FILL = "fill"  # until a type's first full import has ended: see db/filling.py
+    MERGE = "merge"
+    REWRITE = "rewrite"  # even what is unchanged
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    mode: Mode = Mode.MERGE
+    with_catalogue: bool = False  # the import brings it, but for any messages among its lines
+    # Look for existing rows even where there should be none, as after a duplicate key.
+    is_cautious: bool = False
+    # The kinds of entity that have no record of their own, so that nobody else writes their relationships.
+    unwritten_entities: Collection[str] = ()
 
 
 def of_one_kind(envelopes: list[Envelope]) -> list[list[Envelope]]:
@@ -105,7 +154,7 @@ def of_one_kind(envelopes: list[Envelope]) -> list[list[Envelope]]:
     last_was_line = None
     for envelope in envelopes:
         if not envelope.refusal:
-            is_line = envelope.catalogue is not None
+            is_line = envelope.has_catalogue
             if last_was_line is not None and is_line != last_was_line:
                 batches.append([])
             last_was_line = is_line

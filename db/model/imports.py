@@ -29,6 +29,30 @@ OPEN_STATES = (ImportState.UNOPENED, ImportState.RUNNING)
 FULL_STATES = (ImportState.WHOLE, ImportState.SHORT, ImportState.DOUBTFUL)
 
 
+class BlockPlace(Struct, frozen=True):
+    """Where a block of an xz stream begins, and what it takes to check the stream's index from there."""
+
+    position: int  # in the file
+    stream_header: bytes
+    blocks_before: int = 0
+    index_bytes: int = 0  # the length of their records in the index
+    index_crc: int = 0
+
+
+class Checkpoint(Struct, frozen=True):
+    """All of a file's lines before this offset have been dealt with."""
+
+    offset: int
+    lines: int
+    records: int = 0
+    bad_lines: int = 0
+    unreadable: int = 0
+    block: BlockPlace | None = None  # a block that begins no later, if one can be gone to
+    block_offset: int = 0  # of that block's first byte in the lines
+    source: str = ""
+    is_rewrite: bool = False
+
+
 class Import(Struct):
     id: int
     state: ImportState
@@ -40,7 +64,7 @@ class Import(Struct):
     dump_version: DumpVersion | None = None
     scope: Scope = Scope.UNSTATED
     partial: bool = False
-    is_first: bool = False  # its table was empty when it began
+    is_first: bool = False  # its table was empty when it began, so nothing can have vanished
     began_after: int = 0  # the last sighting before it
     marker_digest: int | None = None
     inserted: int = 0
@@ -58,9 +82,11 @@ class Import(Struct):
     starts_over: bool = False  # it goes back or mends, so what earlier imports wrote counts no longer
     # Only a load has the rest.
     has_catalogue: bool = False
+    catalogue_version: int = 0
     source: str | None = None  # tells whether later files are the same: as good, or as bad if it has failed
     is_unchecked: bool = False  # its files were plain lines, which may be a sample
     unreadable: int = 0  # refused lines that no change to the database could help
+    checkpoint: Checkpoint | None = None  # until it has been read to its end
     kept: int = 0  # refused records that are held for another try
 
     @property

@@ -12,13 +12,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from db.model.data_types import JSON_TYPES, MBID_PATTERN, DataType
-from db.model.envelopes import BadMessage
+from db.model.data_types import JSON_TYPES, DataType
+from db.model.envelopes import MBID_PATTERN, BadMessage, is_mbid
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
-is_mbid = re.compile(MBID_PATTERN).fullmatch
 # A key that holds an MBID, any other string, or a bracket.
 _TOKEN = re.compile(
     rf'"(?P<key>id|mbid)"\s*+:\s*+"(?P<mbid>{MBID_PATTERN})"|"(?:[^"\\]++|\\.)*+"?|[][{{}}]'.encode()
@@ -109,13 +108,13 @@ def record_decoder(data_type: DataType) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Record", fields, gc=False), float_hook=_number)
 
 
-def decode(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
+def decode(decoder: msgspec.json.Decoder[T], body: bytes | memoryview) -> T:
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
         raise _wrong_shape(str(error)) from None
     except msgspec.DecodeError:
-        refuse_unstorable_text(body)
+        refuse_unstorable_text(bytes(body))
         raise BadMessage("not valid JSON") from None
     except UnicodeDecodeError:
         raise BadMessage("not valid UTF-8") from None

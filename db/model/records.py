@@ -1,6 +1,7 @@
 """From a message to the rows it stands for. The writer and `verify` share this mapping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from enum import IntEnum
 from functools import cache
 from operator import attrgetter
 from sys import intern
@@ -8,23 +9,26 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from db.model.data_types import DataType
-from db.model.envelopes import BadMessage, CatalogueEntry
+from db.model.envelopes import BadMessage, CatalogueEntry, is_mbid
 from db.model.messages import (
     HEAD,
     LifeSpan,
+    Link,
     Relation,
     decode,
-    is_mbid,
     record_decoder,
     refuse_unstorable_text,
 )
+from db.model.tables import encode_rows
 
 # Raise this when the mapping changes: each stored record is then rewritten when it next arrives.
 MAPPING_VERSION = 2
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_decode_lines = msgspec.json.Decoder().decode_lines
 _NO_LIFE_SPAN = LifeSpan()
 
 
@@ -38,6 +42,24 @@ class RelationshipKey(Struct, frozen=True, gc=False):
     end_date: str | None
     attributes: str | None  # as JSON; only rows that another program wrote have none
 
+
+class Listing(IntEnum):
+    """What one end's record says of a relationship."""
+
+    SILENT = 0  # it has never listed it; in a write, this end is left as it is
+    DROPPED = 1
+    CURRENT = 2
+    ENDED = 3
+
+    @classmethod
+    def of(cls, has_ended: bool | None) -> "Listing":
+        """From a record's `Listings`; None if they lack the relationship."""
+        return LISTING_BY_ENDED[has_ended]
+
+
+LISTING_BY_ENDED = {None: Listing.DROPPED, False: Listing.CURRENT, True: Listing.ENDED}
+_AS_SOURCE = {ended: (Listing.of(ended).value, Listing.SILENT.value) for ended in (False, True)}
+_AS_TARGET = {ended: listings[::-1] for ended, listings in _AS_SOURCE.items()}
 
 # The relationships that a record lists, each with whether it has ended.
 Listings = dict[RelationshipKey, bool]
@@ -53,6 +75,7 @@ class Record(Struct, gc=False, eq=False):
     as_source: Listings = {}
     as_target: Listings = {}
     skipped: int = 0
+    digest: int = 0
     content_digest: int | None = None
     catalogue: CatalogueEntry | None = None
 
@@ -79,18 +102,15 @@ def record_mapper(data_type: DataType) -> Callable[[str, bytes], Record]:
             for at in json_positions:
                 values[at] = canonical_json(values[at])
             if message.relations:
-                _add_listings(record, entity, message.relations)
+                add_listings(record, entity, message.relations)
         except UnicodeDecodeError:
             raise BadMessage("not valid UTF-8") from None
         except RecursionError:
             raise BadMessage("nested too deeply") from None
         if data_type.has_life_span:
             values += _life_span(message)
-        for link in message.external_links or ():
-            if not (link.service and link.url):
-                record.skipped += 1
-            elif not link.ended:
-                record.links.add((link.service, link.url))
+        if message.external_links:
+            add_links(record, message.external_links)
         return record
 
     return to_record
@@ -115,7 +135,15 @@ def _life_span(message: Any) -> tuple[str | None, str | None, bool]:
     )
 
 
-def _add_listings(record: Record, entity: str, relations: list[Relation]) -> None:
+def add_links(record: Record, links: Iterable[Link]) -> None:
+    for link in links:
+        if not (link.service and link.url):
+            record.skipped += 1
+        elif not link.ended:
+            record.links.add((link.service, link.url))
+
+
+def add_listings(record: Record, entity: str, relations: list[Relation]) -> None:
     """Empties `relations` as it goes, and shares repeated texts: one record can list half a million."""
     mbid = record.mbid
     while relations:
@@ -134,3 +162,40 @@ def _add_listings(record: Record, entity: str, relations: list[Relation]) -> Non
             key = RelationshipKey(mbid, other, entity, other_entity, *details)
             listings = record.as_source
         listings[key] = relation.ended or listings.get(key, False)
+
+
+def link_lines(records: Iterable[Record], entity: str) -> bytes:
+    """Rows of `external_links`, from `encode_rows`."""
+    return encode_rows([(each.mbid, entity, *link) for each in records for link in each.links])
+
+
+def listing_lines(records: Iterable[Record]) -> bytes:
+    """Each is a relationship's key, and then the listings of its source and its target. One is silent."""
+    rows = []
+    for record in records:
+        for key, has_ended in record.as_source.items():
+            rows.append(astuple(key) + _AS_SOURCE[has_ended])
+        for key, has_ended in record.as_target.items():
+            rows.append(astuple(key) + _AS_TARGET[has_ended])
+    return encode_rows(rows)
+
+
+def record_from_lines(mbid: str, links: bytes, listings: bytes) -> Record:
+    """The reverse of those two."""
+    record = Record(mbid)
+    record.links = {(service, url) for _, _, service, url in _decode_lines(links)}
+    for *key, of_source, of_target in _decode_lines(listings):
+        if of_source:
+            record.as_source[RelationshipKey(*key)] = of_source == Listing.ENDED
+        if of_target:
+            record.as_target[RelationshipKey(*key)] = of_target == Listing.ENDED
+    return record
+
+
+def listed_lines(record: Record, entity: str) -> tuple[bytes, bytes]:
+    """Both, in one order: that of a dump can change, and is not stored."""
+    return _in_order(link_lines([record], entity)), _in_order(listing_lines([record]))
+
+
+def _in_order(lines: bytes) -> bytes:
+    return b"".join(sorted(lines.splitlines(keepends=True)))

@@ -43,4 +43,9 @@ SIGHTINGS = f"{SCHEMA}.ingest_sightings"
 HOURLY = f"{SCHEMA}.ingest_hourly"
 HELD = f"{SCHEMA}.ingest_held"
 DAMAGE = f"{SCHEMA}.ingest_damage"
-BOOKKEEPING = (CHANGES, TYPES, IMPORTS, SIGHTINGS, HOURLY, HELD, DAMAGE)
+RUNS = f"{SCHEMA}.ingest_runs"
+BOOKKEEPING = (CHANGES, TYPES, IMPORTS, SIGHTINGS, HOURLY, HELD, DAMAGE, RUNS)
+# These come with the catalogue.
+COPY_RUNS = f"{SCHEMA}.ingest_copy_runs"
+RIVALS = f"{SCHEMA}.ingest_rivals"
+LOOSE = f"{SCHEMA}.ingest_loose"

@@ -1,71 +1,74 @@
 """The entity tables: one row an MBID."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 import psycopg
 
 from db.connection import Connection
+from db.model.catalogue import CATALOGUE_VERSION
 from db.model.data_types import DataType
-from db.model.digests import digest
 from db.model.envelopes import Envelope
 from db.model.messages import record_fields
 from db.model.records import MAPPING_VERSION, Record, stored_record
-from db.model.tables import Table
+from db.model.tables import RIVALS, Table
+from db.tables import upgrading
 from db.tables.bulk import array, copy_messages, select_from_json
 
 PAGE_BYTES = 4 * 2**20
 
 
 class Stored(NamedTuple):
-    """What the table has for an MBID whose envelope is not, byte for byte, the stored one."""
+    """What the table has for an MBID whose envelope is not, by its digest, the stored one."""
 
     has_row: bool
-    content_digest: int | None = None  # None if the row's hashes cannot be trusted
-    has_same_catalogue: bool | None = None  # None if it has had no line yet
-
-    @property
-    def lacks_line(self) -> bool:
-        """Whether it has only ever come as a message."""
-        return self.has_row and self.has_same_catalogue is None
+    content_digest: int | None = None  # None if the row's hashes do not settle the matter
+    catalogue_digest: int | None = None  # None if it has had no line yet, or that was not asked
 
 
 ABSENT = Stored(has_row=False)
 
 
-class Written(NamedTuple):
-    inserted: list[str]
-    updated: list[str]
+@dataclass
+class Written:
+    inserted: list[str] = field(default_factory=list)
+    updated: list[str] = field(default_factory=list)
+    refreshed: list[str] = field(default_factory=list)  # written, and yet the same to a reader
 
 
-def look_up(connection: Connection, data_type: DataType, envelopes: Sequence[Envelope]) -> dict[str, Stored]:
+def look_up(
+    connection: Connection, data_type: DataType, envelopes: Sequence[Envelope], *, with_catalogue: bool
+) -> dict[str, Stored]:
     """Leaves out the MBIDs whose envelope is the stored one. Takes one envelope an MBID."""
-    has_catalogue = envelopes[0].catalogue is not None
-    catalogue_digests = [str(each.catalogue.digest) for each in envelopes if each.catalogue]
-    same_catalogue = "stored.catalogue_digest = incoming.catalogue_digest" if has_catalogue else "true"
+    is_trusted = f"stored.mapping = {MAPPING_VERSION}"
+    if data_type.embedded and envelopes[0].has_catalogue:  # a copy that has lost must be offered again
+        is_trusted += f" AND NOT EXISTS (SELECT FROM {RIVALS} WHERE holder = stored.mbid)"
     rows = connection.execute(
         f"""
         SELECT incoming.mbid, stored.mbid IS NOT NULL,
-            CASE WHEN stored.mapping = {MAPPING_VERSION} THEN stored.content_digest END,
-            {same_catalogue}
-        FROM unnest(%s::uuid[], %s::bigint[], %s::bigint[]) AS incoming (mbid, digest, catalogue_digest)
+            CASE WHEN {is_trusted} THEN stored.content_digest END,
+            {"stored.catalogue_digest" if with_catalogue else "NULL"}
+        FROM unnest(%s::uuid[], %s::bigint[]) AS incoming (mbid, digest)
         LEFT JOIN LATERAL (  -- the LIMIT keeps this an index lookup whatever the statistics say
             SELECT * FROM {data_type.table} WHERE mbid = incoming.mbid LIMIT 1
         ) AS stored ON true
-        WHERE (stored.digest = incoming.digest AND stored.mapping = {MAPPING_VERSION} AND {same_catalogue})
-            IS NOT TRUE
+        WHERE (stored.digest = incoming.digest AND {is_trusted}) IS NOT TRUE
         """,
-        [
-            array([each.mbid or "" for each in envelopes]),
-            array([str(digest(each.body)) for each in envelopes]),
-            array(catalogue_digests),
-        ],
+        [array([each.mbid or "" for each in envelopes]), array([str(each.digest) for each in envelopes])],
     )
     return {
-        mbid: Stored(has_row, content_digest, has_same_catalogue) if has_row else ABSENT
-        for mbid, has_row, content_digest, has_same_catalogue in rows.fetchall()
+        mbid: Stored(has_row, content_digest, catalogue_digest) if has_row else ABSENT
+        for mbid, has_row, content_digest, catalogue_digest in rows.fetchall()
     }
+
+
+def distrust(connection: Connection, data_type: DataType, mbids: Collection[str]) -> None:
+    """No record of these will pass for unchanged."""
+    connection.execute(
+        f"UPDATE {data_type.table} SET mapping = NULL WHERE mbid = ANY (%s::uuid[])", [array(mbids)]
+    )
 
 
 def table_for(data_type: DataType, record: Record) -> Table:
@@ -82,20 +85,22 @@ def upsert(
     connection: Connection, data_type: DataType, records: Sequence[Record], *, rewrite: bool
 ) -> Written:
     """Lock the records' rows, and rewrite those that differ."""
-    written = Written([], [])
+    written = Written()
     if not records:
         return written
     table = table_for(data_type, records[0])
-    differs = "stored.data IS DISTINCT FROM excluded.data"
+    differs = is_news = "stored.data IS DISTINCT FROM excluded.data"
     if records[0].catalogue:
-        differs += " OR stored.catalogue_digest IS DISTINCT FROM excluded.catalogue_digest"
+        other_catalogue = "stored.catalogue_digest IS DISTINCT FROM excluded.catalogue_digest"
+        differs += f" OR {other_catalogue}"
+        is_news += f" OR ({other_catalogue} AND NOT ({upgrading.is_of_version_1(data_type)}))"
     assignments = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name != "mbid")
     for selection, parameters in _selections(table, records):
         rows = connection.execute(
             f"""
             INSERT INTO {table} AS stored ({", ".join(table.columns)}) {selection}
             ON CONFLICT (mbid) DO UPDATE SET {assignments},
-                updated_at = CASE WHEN {differs} THEN now() ELSE stored.updated_at END
+                updated_at = CASE WHEN {is_news} THEN now() ELSE stored.updated_at END
             WHERE {rewrite} OR stored.mapping IS DISTINCT FROM excluded.mapping OR {differs}
                 OR (stored.content_digest IS NULL AND excluded.content_digest IS NOT NULL)
             RETURNING mbid, xmax = 0, updated_at = now()
@@ -103,8 +108,10 @@ def upsert(
             parameters,
         )
         for mbid, is_new, has_changed in rows:
-            if is_new or has_changed:
-                (written.inserted if is_new else written.updated).append(mbid)
+            if is_new:
+                written.inserted.append(mbid)
+            else:
+                (written.updated if has_changed else written.refreshed).append(mbid)
     return written
 
 
@@ -168,7 +175,7 @@ def _read_data(
 
 
 def _row(record: Record, data: object) -> tuple[Any, ...]:
-    row = (record.mbid, *record.values, digest(record.body), record.content_digest, MAPPING_VERSION, data)
+    row = (record.mbid, *record.values, record.digest, record.content_digest, MAPPING_VERSION, data)
     if catalogue := record.catalogue:
-        return (*row, *catalogue.values, catalogue.digest)
+        return (*row, *catalogue.values, catalogue.digest, CATALOGUE_VERSION)
     return row

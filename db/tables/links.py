@@ -21,6 +21,16 @@ class Difference(NamedTuple):
         return {mbid for mbid, *_ in self.missing} | set(self.stale.values())
 
 
+def stored_rows(connection: Connection, data_type: DataType, mbids: Collection[str]) -> dict[LinkRow, int]:
+    """With their ids."""
+    entity = data_type.entity
+    rows = connection.execute(
+        f"SELECT id, mbid, service_name, url FROM {LINKS} WHERE mbid = ANY (%s::uuid[]) AND entity_type = %s",
+        [array(mbids), entity],
+    )
+    return {(mbid, entity, service, url): row_id for row_id, mbid, service, url in rows.fetchall()}
+
+
 def compare(
     connection: Connection, data_type: DataType, records: Sequence[Record], known: Collection[str]
 ) -> Difference:
@@ -29,19 +39,16 @@ def compare(
     listed = [(record.mbid, entity, service, url) for record in records for service, url in record.links]
     if not known:
         return Difference(listed, {})
-    rows = connection.execute(
-        f"SELECT id, mbid, service_name, url FROM {LINKS} WHERE mbid = ANY (%s::uuid[]) AND entity_type = %s",
-        [array(known), entity],
-    )
-    stored = {(mbid, entity, service, url): row_id for row_id, mbid, service, url in rows.fetchall()}
+    stored = stored_rows(connection, data_type, known)
     missing = [link for link in listed if stored.pop(link, None) is None]
     return Difference(missing, {row_id: mbid for (mbid, *_), row_id in stored.items()})
 
 
 def synchronize(
     connection: Connection, data_type: DataType, records: Sequence[Record], known: Collection[str]
-) -> None:
+) -> Difference:
     """The caller holds the records' entity rows locked, which keeps other writers off these rows."""
-    missing, stale = compare(connection, data_type, records, known)
-    delete_rows(connection, LINKS, list(stale))
-    copy_rows(connection, LINKS, missing)
+    difference = compare(connection, data_type, records, known)
+    delete_rows(connection, LINKS, list(difference.stale))
+    copy_rows(connection, LINKS, difference.missing)
+    return difference

@@ -6,9 +6,9 @@ once, when it first matters.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from enum import IntEnum, StrEnum
+from enum import StrEnum
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,30 +19,14 @@ from msgspec.structs import astuple
 from db.connection import Connection
 from db.model.data_types import BY_ENTITY, DataType
 from db.model.messages import ANYTHING
-from db.model.records import Listings, Record, RelationshipKey, canonical_json
+from db.model.records import LISTING_BY_ENDED, Listing, Listings, Record, RelationshipKey, canonical_json
 from db.model.tables import RELATIONSHIP_KEY, RELATIONSHIPS
-from db.tables.bulk import array, copy_rows, delete_rows, select_from_json, stream_rows
+from db.tables.bulk import array, copy_rows, select_from_json, stream_rows
+from db.tables.changes import Entity
 from db.tables.entities import read_records
 
 _KEY_SQL = ", ".join(RELATIONSHIP_KEY)
 _ROWS_A_STATEMENT = 20_000
-
-
-class Listing(IntEnum):
-    """What one end's record says of a relationship."""
-
-    SILENT = 0  # it has never listed it; in a write, this end is left as it is
-    DROPPED = 1
-    CURRENT = 2
-    ENDED = 3
-
-    @classmethod
-    def of(cls, has_ended: bool | None) -> "Listing":
-        """From a record's `Listings`; None if they lack the relationship."""
-        return _LISTING_BY_ENDED[has_ended]
-
-
-_LISTING_BY_ENDED = {None: Listing.DROPPED, False: Listing.CURRENT, True: Listing.ENDED}
 
 
 class End(StrEnum):
@@ -93,11 +77,12 @@ def synchronize(
     records: Sequence[Record],
     known: Collection[str],
     unwritten_entities: Collection[str] = (),
-) -> None:
+    wanted_ends: Collection[str] | None = None,
+) -> set[Entity]:
     """The caller holds the records' entity rows locked. Only the `known` MBIDs can have listed a row.
 
     A new row whose other end is one of the `unwritten_entities` is copied in, which is the fastest way. That
-    fails with a duplicate key if it exists after all.
+    fails with a duplicate key if it exists after all. Returns what `merge` does.
     """
     to_copy = []
     to_merge: dict[End, dict[RelationshipKey, Listing]] = {End.SOURCE: {}, End.TARGET: {}}
@@ -113,9 +98,22 @@ def synchronize(
             if other_entity(key) in unwritten_entities:
                 to_copy.append(astuple(key) + last_columns[has_ended])
             else:
-                merging[key] = _LISTING_BY_ENDED[has_ended]
+                merging[key] = LISTING_BY_ENDED[has_ended]
     copy_rows(connection, RELATIONSHIPS, to_copy)
-    _merge(connection, to_merge[End.SOURCE], to_merge[End.TARGET])
+    touched = merge(connection, to_merge[End.SOURCE], to_merge[End.TARGET], wanted_ends)
+    return touched | ends_of(to_copy, wanted_ends)
+
+
+def ends_of(rows: Iterable[Sequence[Any]], wanted: Collection[str] | None) -> set[Entity]:
+    """For rows that begin as a key does."""
+    if wanted is not None and not wanted:
+        return set()
+    return {
+        Entity(kind, mbid)
+        for source, target, source_kind, target_kind, *_ in rows
+        for kind, mbid in ((source_kind, source), (target_kind, target))
+        if wanted is None or kind in wanted
+    }
 
 
 def merged_listings(records: Sequence[Record], end: End) -> Listings:
@@ -178,8 +176,10 @@ def _merged(end: End) -> str:
     return f"coalesce(nullif(excluded.{end}_listing, {Listing.SILENT}), stored.{end}_listing)"
 
 
+_ENDS = "source_mbid, target_mbid, source_entity_type, target_entity_type"
 _STRONGEST = "greatest(source_listing, target_listing)"
-# It returns the rows that need more: those that nobody lists, and those that an unknown end decides.
+# It returns the rows that have come or ended, and those that need more: nobody lists them, or an unknown end
+# decides. A subquery sees a row as it was before the statement.
 _MERGE = f"""
     WITH merged AS (
         INSERT INTO {RELATIONSHIPS} AS stored ({", ".join(RELATIONSHIPS.columns)})
@@ -187,22 +187,32 @@ _MERGE = f"""
         ON CONFLICT ON CONSTRAINT relationships_natural_key DO UPDATE SET
             source_listing = {_merged(End.SOURCE)}, target_listing = {_merged(End.TARGET)},
             ended = {_ended_given(_merged(End.SOURCE), _merged(End.TARGET), "stored.ended")}
-        RETURNING id, source_listing, target_listing, ended,
-            source_mbid, target_mbid, source_entity_type, target_entity_type
+        RETURNING id, source_listing, target_listing, ended, xmax = 0 AS is_new, {_ENDS}
     )
-    SELECT id,
-        CASE WHEN source_listing IS NULL THEN 'source' WHEN target_listing IS NULL THEN 'target' END,
-        CASE WHEN source_listing IS NULL THEN source_entity_type ELSE target_entity_type END,
-        CASE WHEN source_listing IS NULL THEN source_mbid ELSE target_mbid END
-    FROM merged WHERE {_STRONGEST} < {Listing.CURRENT} OR (ended AND {_STRONGEST} < {Listing.ENDED})
+    SELECT id, needs_more, is_news,
+        CASE WHEN source_listing IS NULL THEN 'source' WHEN target_listing IS NULL THEN 'target' END, {_ENDS}
+    FROM merged, LATERAL (SELECT
+        {_STRONGEST} < {Listing.CURRENT} OR (ended AND {_STRONGEST} < {Listing.ENDED}) AS needs_more,
+        CASE WHEN (ARRAY[source_entity_type, target_entity_type] && %s::text[]) IS FALSE THEN false
+            WHEN is_new THEN true
+            ELSE ended IS DISTINCT FROM (SELECT ended FROM {RELATIONSHIPS} WHERE id = merged.id) END AS is_news
+        OFFSET 0
+    ) AS outcome
+    WHERE needs_more OR is_news
 """
 
 
-def _merge(
-    connection: Connection, sources: dict[RelationshipKey, Listing], targets: dict[RelationshipKey, Listing]
-) -> None:
+def merge(
+    connection: Connection,
+    sources: dict[RelationshipKey, Listing],
+    targets: dict[RelationshipKey, Listing],
+    wanted_ends: Collection[str] | None,
+) -> set[Entity]:
+    """Write what these ends say. Returns the ends of the rows that have come, gone or ended, if wanted."""
     # In one order, or two types that share rows would deadlock.
     keys = sorted(sources.keys() | targets.keys(), key=attrgetter("source_mbid", "target_mbid"))
+    wanted = None if wanted_ends is None else array(wanted_ends)
+    changed: list[Sequence[Any]] = []
     unlisted: list[int] = []
     undecided: dict[tuple[End, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for first in range(0, len(keys), _ROWS_A_STATEMENT):
@@ -210,36 +220,55 @@ def _merge(
         for key in keys[first : first + _ROWS_A_STATEMENT]:
             listings = (sources.get(key, Listing.SILENT), targets.get(key, Listing.SILENT))
             rows.append((*astuple(key), *listings, Listing.ENDED in listings))
-        for row_id, unknown_end, entity, mbid in connection.execute(_MERGE, [msgspec.json.encode(rows)]):
-            if unknown_end:
-                undecided[End(unknown_end), entity][mbid].append(row_id)
-            else:
+        outcomes = connection.execute(_MERGE, [msgspec.json.encode(rows), wanted]).fetchall()
+        for row_id, needs_more, is_news, unknown_end, *ends in outcomes:
+            if is_news:
+                changed.append(ends)
+            if needs_more and unknown_end:
+                source, target, source_kind, target_kind = ends
+                kind, mbid = (source_kind, source) if unknown_end == End.SOURCE else (target_kind, target)
+                undecided[End(unknown_end), kind][mbid].append(row_id)
+            elif needs_more:
                 unlisted.append(row_id)
-    delete_rows(connection, RELATIONSHIPS, unlisted)
+    changed += _delete_unlisted(connection, unlisted)
     for (end, entity), ids_by_mbid in undecided.items():
-        _ask_end(connection, end, entity, ids_by_mbid)
+        changed += _ask_end(connection, end, entity, ids_by_mbid)
+    return ends_of(changed, wanted_ends)
 
 
-def _ask_end(connection: Connection, end: End, entity: str, ids_by_mbid: dict[str, list[int]]) -> None:
-    """Fill in this end of all its entities' rows, so that even a huge record is read only once."""
+def _delete_unlisted(connection: Connection, ids: Collection[int]) -> list[Any]:
+    if not ids:
+        return []
+    return connection.execute(
+        f"DELETE FROM {RELATIONSHIPS} WHERE id = ANY (%s::bigint[])"
+        f" AND source_listing < {Listing.CURRENT} AND target_listing < {Listing.CURRENT} RETURNING {_ENDS}",
+        [array(map(str, ids))],
+    ).fetchall()
+
+
+def _ask_end(connection: Connection, end: End, entity: str, ids_by_mbid: dict[str, list[int]]) -> list[Any]:
+    """Fill in this end of all its entities' rows, so that even a huge record is read only once.
+
+    Returns the ends of the rows that this has changed for a reader.
+    """
     listing_by_id = {row_id: Listing.DROPPED for ids in ids_by_mbid.values() for row_id in ids}
     if data_type := BY_ENTITY.get(entity):
         rows = list(stored_rows(connection, data_type, end, ids_by_mbid, f"{end}_listing IS NULL"))
         for row, listing in listings_of(connection, end, rows):
             # A record that cannot be read keeps its rows as they are, until it arrives again.
             listing_by_id[row.id] = Listing.of(bool(row.ended)) if listing is None else listing
-    ids = array(map(str, listing_by_id))
-    connection.execute(
+    changed = connection.execute(
         f"""
-        UPDATE {RELATIONSHIPS} AS stored SET {end}_listing = answer.listing,
-            ended = {_ended_given("answer.listing", f"{end.other}_listing", "ended")}
-        FROM unnest(%s::bigint[], %s::smallint[]) AS answer (id, listing)
-        WHERE stored.id = answer.id AND {end}_listing IS NULL
+        WITH answered AS (
+            UPDATE {RELATIONSHIPS} AS stored SET {end}_listing = answer.listing,
+                ended = {_ended_given("answer.listing", f"{end.other}_listing", "ended")}
+            FROM unnest(%s::bigint[], %s::smallint[]) AS answer (id, listing)
+            WHERE stored.id = answer.id AND {end}_listing IS NULL
+            RETURNING stored.*
+        )
+        SELECT {_ENDS} FROM answered
+        WHERE ended IS DISTINCT FROM (SELECT ended FROM {RELATIONSHIPS} WHERE id = answered.id)
         """,
-        [ids, array(map(str, listing_by_id.values()))],
-    )
-    connection.execute(
-        f"DELETE FROM {RELATIONSHIPS} WHERE id = ANY (%s::bigint[])"
-        f" AND source_listing < {Listing.CURRENT} AND target_listing < {Listing.CURRENT}",
-        [ids],
-    )
+        [array(map(str, listing_by_id)), array(map(str, listing_by_id.values()))],
+    ).fetchall()
+    return changed + _delete_unlisted(connection, listing_by_id)

@@ -185,7 +185,7 @@ def _write_messages(path: Path, type_name: str | None, selection: "Selection", l
 
 
 def _selection(reason: str | None, mbid: str | None) -> "Selection":
-    from db.model.messages import is_mbid
+    from db.model.envelopes import is_mbid
     from procs.dlq.letters import Selection
 
     if mbid is not None and not is_mbid(mbid := mbid.strip().lower()):

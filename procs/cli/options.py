@@ -32,7 +32,7 @@ AllowOlder = Annotated[
 Rewrite = Annotated[bool, Option("--rewrite", help="Write even what is unchanged, to mend damaged rows.")]
 Workers = Annotated[
     int | None,
-    Option(min=1, max=256, metavar="N", help="Use N worker processes.  [default: one for each core]"),
+    Option(min=1, metavar="N", help="Use N worker processes.  [default: one for each core]"),
 ]
 DatabaseUrl = Annotated[
     str | None,

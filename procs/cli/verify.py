@@ -9,7 +9,7 @@ from procs.runtime.units import counted
 if TYPE_CHECKING:
     from db.verify import Page
 
-_KINDS = ("columns", "links", "relationships", "unreadable")
+_KINDS = ("columns", "links", "relationships", "unreadable", "damaged")
 _EXAMPLES = 3
 
 
@@ -30,13 +30,14 @@ def verify(
     from db.schema import stored_types
     from db.verify import count_rows
     from procs.runtime.database import open_database
-    from procs.upkeep.verifying import verify_all
+    from procs.upkeep.verifying import require_merged, verify_all
 
     settings = settings_for(database)
     with open_database(settings) as opened:
         with opened.reading() as connection:
             data_types = named_or_all(type_name, {each.name: each for each in stored_types(connection)})
             orphan_tables = list(conditions(connection)) if type_name is None else []
+        require_merged(opened)
         sizes = {data_type.name: count_rows(opened, data_type) for data_type in data_types}
     types: dict[str, Any] = {
         name: dict.fromkeys(("checked", *_KINDS), 0) | {"examples": {}} for name in sizes
@@ -53,10 +54,12 @@ def verify(
                 bars.advance(tasks[subject.name], finding.page.checked)
 
     unreadable = sum(entry["unreadable"] for entry in types.values())
+    damaged = sum(entry["damaged"] for entry in types.values())
+    unmendable = unreadable + damaged
     mendable = (
-        sum(entry[kind] for entry in types.values() for kind in _KINDS) - unreadable + sum(orphans.values())
+        sum(entry[kind] for entry in types.values() for kind in _KINDS) - unmendable + sum(orphans.values())
     )
-    exact = not unreadable and (repair or not mendable)
+    exact = not unmendable and (repair or not mendable)
     if as_json:
         print_json({"ok": exact, "repaired": repair, "types": types, "orphans": orphans})
     else:
@@ -66,7 +69,10 @@ def verify(
             say(f"Repaired {differences}." if repair else f"{differences}: run `verify --repair`.")
         if unreadable:
             say(f"{unreadable:,} rows without readable `data` were left alone: import them again.")
-        if not mendable and not unreadable:
+        if damaged:
+            cure = "the next `sync` or `load` does that" if repair else "run `verify --repair` first"
+            say(f"{counted(damaged, 'entities')} can only be mended from their lines: {cure}.")
+        if not mendable and not unmendable:
             say("The tables agree with `data`.", "green")
     raise Exit(0 if exact else 1)
 
@@ -80,7 +86,15 @@ def _add(entry: dict[str, Any], page: "Page") -> None:
 
 
 def _report(types: dict[str, Any], orphans: dict[str, int]) -> None:
-    headings = ["Type", ">Records", ">Wrong columns", ">Wrong links", ">Wrong relationships", ">Unreadable"]
+    headings = [
+        "Type",
+        ">Records",
+        ">Wrong columns",
+        ">Wrong links",
+        ">Wrong relationships",
+        ">Unreadable",
+        ">Damaged",
+    ]
     console().print(table(headings, [(name, *map(e.get, ("checked", *_KINDS))) for name, e in types.items()]))
     for name, entry in types.items():
         for kind, mbids in entry["examples"].items():

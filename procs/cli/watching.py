@@ -129,7 +129,8 @@ class _View:
             self.summary.bad_lines += 1
             if self.summary.bad_lines <= _MOST_LINES_SHOWN:
                 whose = f" ({line.mbid})" if line.mbid else ""
-                complain(f"{printable(event.file)}, line {line.number}{whose}: {printable(line.reason)}")
+                where = f", line {line.number}" if line.number else ""
+                complain(f"{printable(event.file)}{where}{whose}: {printable(line.reason)}")
             else:
                 is_listed = (
                     line.reason in self._unshown_reasons or len(self._unshown_reasons) < _MOST_REASONS_SHOWN

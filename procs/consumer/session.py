@@ -8,9 +8,8 @@ from functools import partial
 from db.errors import TimedOut
 from db.imports import pruning, verdicts
 from db.model.digests import digest
-from db.model.envelopes import Batch
+from db.model.envelopes import Batch, WriteOptions
 from db.model.imports import Import, ImportState
-from db.writer import WriteOptions
 from procs.broker.connection import Broker, Channel
 from procs.broker.topology import Topology
 from procs.consumer.held import DeadLetters, Returned

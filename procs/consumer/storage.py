@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from db import lease, schema
+from db import filling, lease, schema
 from db.connection import Connection
 from db.errors import Contention, DatabaseUnavailable
 from db.imports import standing
@@ -109,6 +109,7 @@ class Storage:
         await self.retrying(self._claim)
         self.database.opening_statement = self.lease.presence
         self._has_lease = True
+        await self.retrying(partial(filling.merge_own_runs, self.database, self.lease))
         return await self.write(lambda connection: lease.widest_window(connection, self.data_type, window))
 
     async def release(self) -> None:

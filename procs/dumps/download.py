@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
 from importlib.metadata import version
+from itertools import chain
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -82,7 +83,10 @@ class Url:
         return self._parts[:-1]
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Download(self))
+        return self.open_at(0)
+
+    def open_at(self, position: int) -> IO[bytes]:
+        return io.BufferedReader(_Download(self, position))
 
     def read_small(self) -> bytes:
         with self.open() as file:
@@ -114,12 +118,12 @@ class Url:
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url, start: int) -> None:
         self._url = url
         self._response: httpx.Response | None = None
         self._parts: Iterator[bytes] = iter(())
         self._unread = memoryview(b"")
-        self._position = 0
+        self._start = self._position = start
         self._digest = xxh3_128()  # of all that has come
         self._validator: str | None = None
         self._size: int | None = None
@@ -218,6 +222,7 @@ class _Download(io.RawIOBase):
         if not first <= self._position < end:
             return None
         self._size, self._range_end, self._is_unframed = size or self._size, end, False
+        self._validator = self._validator or _validator(response)
         return self._skip(self._position - first, lambda _known: None)
 
     def _start_over(self, response: httpx.Response) -> bytes:
@@ -227,7 +232,8 @@ class _Download(io.RawIOBase):
         if size is not None and size < self._position:
             raise self._changed()
         digest = xxh3_128()
-        rest = self._skip(self._position, digest.update)
+        self._parts = chain(filter(None, [self._skip(self._start, lambda _unwanted: None)]), self._parts)
+        rest = self._skip(self._position - self._start, digest.update)
         if digest.digest() != self._digest.digest():
             raise self._changed()
         self._size, self._validator = size, _validator(response)

@@ -18,10 +18,11 @@ from itertools import chain
 from typing import IO, Any
 
 from db.model.data_types import find_any_type
+from db.model.imports import Checkpoint
 from db.model.versions import SHORTEST_GAP, DumpVersion
 from procs.dumps.errors import BadFile, NewerFormat, Unreadable, WrongChecksum
-from procs.dumps.sources import File, Saved, Source, age_of
-from procs.dumps.unpacking import Block, HashingReader, blocks
+from procs.dumps.sources import Download, File, Saved, Source, age_of
+from procs.dumps.unpacking import Block, HashingReader, blocks, blocks_from
 from procs.runtime.errors import Failure
 
 KNOWN_SCHEMA_NUMBER = 1
@@ -80,6 +81,7 @@ class DataBlock:
     end: int
     position: int  # how far into the file it reaches
     is_first: bool  # and so begins with a whole line
+    offset: int  # of the block's first byte, from the start of the lines
 
     def unpack(self) -> tuple[bytes, bytes]:
         """The lines, and whatever of the archive follows them."""
@@ -129,6 +131,7 @@ class DumpFile:
         self.facts = DumpFacts(source.version, source.schema_number)
         self.text_size: int | None = None  # only an archive says
         self.file = HashingReader(file, on_read)
+        self.open_at: Callable[[int], IO[bytes]] | None = None  # if that is cheaper than reading up to there
         self._cursor = _Cursor(_with_long_start(blocks(self.file)))
         start = self._cursor.read(tarfile.BLOCKSIZE)
         self._cursor.offset = 0
@@ -139,16 +142,25 @@ class DumpFile:
         if self.is_archive:
             self.text_size = self._find_data_member()
 
-    def data_blocks(self) -> Iterator[DataBlock]:
-        left = sys.maxsize if self.text_size is None else self.text_size
-        start = self._cursor.offset
-        for number, block in enumerate(chain([self._cursor.block], self._cursor.unread)):
-            end = min(block.size, start + left)
-            yield DataBlock(block, start, end, self.file.position, is_first=number == 0)
-            left -= end - start
-            start = 0
-            if not left:
+    def data_blocks(self, start: Checkpoint | None = None) -> Iterator[DataBlock]:
+        """From the start of the lines, or from that checkpoint."""
+        first = start.offset if start else 0
+        end = sys.maxsize if self.text_size is None else self.text_size
+        offset, unread = -self._cursor.offset, chain([self._cursor.block], self._cursor.unread)
+        if start and start.block and self.open_at and start.block.position > self.file.position:
+            self.file.jump(self.open_at(start.block.position), start.block.position)
+            self._cursor.unread = blocks_from(self.file, start.block)
+            offset, unread = start.block_offset, chain(self._cursor.unread)
+        is_first = True
+        for block in unread:
+            following = offset + block.size
+            if following > first or following >= end:
+                own = max(first - offset, 0), min(block.size, end - offset)
+                yield DataBlock(block, *own, self.file.position, is_first, offset)
+                is_first = False
+            if following >= end:
                 return
+            offset = following
         if self.is_archive:
             raise EOFError
 
@@ -162,7 +174,7 @@ class DumpFile:
                     self._note_fact(archive, member)
         for block in rest.unread:
             block.unpack()
-        if self.source.sha256 not in (None, self.file.sha256.hexdigest()):
+        if not self.file.has_jumped and self.source.sha256 not in (None, self.file.sha256.hexdigest()):
             raise WrongChecksum(
                 f"{self.source} has another checksum than SHA256SUMS lists: download it again"
             )
@@ -224,7 +236,10 @@ def opened(
             if schema_number_first and source.schema_number is None:
                 yield _checked_beforehand(source, file, cleanup)
             else:
-                yield DumpFile(source, file, on_read)
+                dump_file = DumpFile(source, file, on_read)
+                if isinstance(location := source.location, Download):
+                    dump_file.open_at = partial(_open_instead, file, location, cleanup)
+                yield dump_file
     except (EOFError, tarfile.ReadError):
         raise BadFile(f"{source} is truncated or corrupt: download it again") from None
     except (lzma.LZMAError, zlib.error, tarfile.TarError) as error:
@@ -233,6 +248,11 @@ def opened(
         raise BadFile(f"{source} cannot be read: {error.strerror}") from None
     except Unreadable as error:
         raise BadFile(f"{source} is {error}") from None
+
+
+def _open_instead(file: IO[bytes], location: Download, cleanup: ExitStack, position: int) -> IO[bytes]:
+    file.close()
+    return cleanup.enter_context(location.open_at(position))
 
 
 def require_known_schema(source: Source, number: int | None) -> None:

@@ -80,6 +80,10 @@ class Joiner:
         self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
         self._length = 0
 
+    @property
+    def held_bytes(self) -> int:
+        return self._length
+
     def add(self, text: bytes) -> Iterator[Lines]:
         # A carriage return at the very end may be the first half of a line's end.
         end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
@@ -149,7 +153,7 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class BadLine:
-    number: int
+    number: int | None  # None if it was written out of its turn
     reason: str
     mbid: str | None = None
 
@@ -234,15 +238,19 @@ class Parser:
 
     def _parse_line(self, line: bytes) -> Envelope | None:
         """None for a marker: we make our own."""
+        is_checked = self.validates or not self.has_good_line
         try:
             shown = self.format or self._recognize(line)
             if (shown or self.likely_format) is Format.DUMP:
-                envelope = translator(self.data_type, with_catalogue=self.with_catalogue)(line)
+                translate = translator(self.data_type, with_catalogue=self.with_catalogue)
+                envelope = translate(line) if is_checked else translate.skim(line)
+            elif self.data_type.embedding:
+                raise BadMessage(f"a message, and {self.data_type.name} come only as a dump's lines")
             elif (head := decode(HEAD, line)).is_record:
                 envelope = Envelope(line.strip(), head.valid_mbid())
             else:
                 return None
-            if self.validates or not self.has_good_line:
+            if is_checked:
                 decode(record_decoder(self.data_type), envelope.body)
         except BadMessage as bad:
             return self._refuse(bad.with_traceback(None), _mbid_of_bad(line))

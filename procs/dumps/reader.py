@@ -13,7 +13,10 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec import structs
+
 from db.model.envelopes import Counts, Origin
+from db.model.imports import Checkpoint
 from procs.dumps.dump_file import DataBlock, DumpFile, opened, require_known_schema
 from procs.dumps.events import BadLines, Event, Finished
 from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines, one_by_one
@@ -26,6 +29,7 @@ _UNPACKED_AHEAD = 2
 _SLICE_BYTES = 2**22  # a whole block would take more memory, and smaller slices more time
 # Split lines are gathered up to this size, because a task costs two transactions however small it is.
 _SPLIT_LINES_BYTES = 2**20
+_MOST_SPLIT_LINES = 8  # a checkpoint cannot pass one that waits
 
 
 class NumberedLine(NamedTuple):
@@ -177,6 +181,14 @@ class Reader:
         self.was_out_of_order = False  # a line may have been used before an earlier one
         self._limit = self.options.limit
         self._bytes_before = 0
+        self.unreadable = 0  # lines
+        self.start: Checkpoint | None = None
+        self.checkpoint: Checkpoint | None = None  # the last that has been reached, in a lone source
+        self._stopped_origin: Origin | None = None
+
+    def go_on_from(self, checkpoint: Checkpoint, origin: Origin) -> None:
+        self.start = self.checkpoint = checkpoint
+        self._stopped_origin = origin
 
     def results(self) -> Iterator[tuple[Source, Result]]:
         for source in self.files.sources:
@@ -189,23 +201,27 @@ class Reader:
         source, finished = dump_file.source, self.finished
         require_known_schema(source, dump_file.facts.schema_number)
         if not self.origin:
-            self.origin = self.options.new_origin(dump_file.facts.version)
+            self.origin = self._origin_for(dump_file)
             finished.key = self.origin.key
             self.on_start(source, self.origin)
         parser = Parser.for_source(source, with_catalogue=self.with_catalogue, validates=self.validates)
         workers = self.workers if self._limit is None else 0
-        tasks = _Tasks(dump_file, parser, self.submit, workers, self._limit)
+        tasks = _Tasks(dump_file, parser, self.submit, workers, self._limit, self.start)
         progress = partial(Progress, source.data_type.name, str(source), source.size)
-        records = 0
+        records = self.start.records if self.start else 0
         self.emit(progress())
         with closing(tasks):
             for result in tasks.results():
                 records += result.records
                 finished.records += result.records
+                self.unreadable += result.unreadable
                 self._estimate(tasks.position)
+                if len(self.files.sources) == 1:
+                    self.checkpoint = tasks.checkpoint
                 if result.bad_lines:
                     renumbered = [
-                        replace(each, number=result.lines_before + each.number) for each in result.bad_lines
+                        replace(each, number=result.lines_before + (each.number or 0))
+                        for each in result.bad_lines
                     ]
                     self.emit(BadLines(str(source), renumbered))
                 self.emit(progress(tasks.position, records))
@@ -215,7 +231,18 @@ class Reader:
         self._limit = tasks.limit
         self.is_checked &= dump_file.is_archive or source.sha256 is not None
         self.was_out_of_order |= tasks.was_out_of_order
-        finished.checksums_compared += source.sha256 is not None and tasks.limit != 0
+        finished.checksums_compared += (
+            source.sha256 is not None and tasks.limit != 0 and not dump_file.file.has_jumped
+        )
+
+    def _origin_for(self, dump_file: DumpFile) -> Origin:
+        start, stopped = self.start, self._stopped_origin
+        if not (start and stopped and stopped.version == dump_file.facts.version):
+            self.start = self.checkpoint = None
+            return self.options.new_origin(dump_file.facts.version)
+        self.finished.records, self.finished.counts.dead_lettered = start.records, start.bad_lines
+        self.unreadable, self.was_out_of_order = start.unreadable, True
+        return stopped
 
     def _estimate(self, position: int) -> None:
         size, done = self.files.size, self._bytes_before + position
@@ -228,6 +255,17 @@ class _Running(NamedTuple):
     position: int  # in the file
     follows_on: bool  # its lines come after those of the task before it
     block: DataBlock | None
+    offset: int | None  # in the lines: up to where it leaves none undone
+    passed: Checkpoint | None  # for split lines: how far the others had come when it began
+
+
+def _counting(checkpoint: Checkpoint, records: int, bad_lines: int, unreadable: int) -> Checkpoint:
+    return structs.replace(
+        checkpoint,
+        records=checkpoint.records + records,
+        bad_lines=checkpoint.bad_lines + bad_lines,
+        unreadable=checkpoint.unreadable + unreadable,
+    )
 
 
 class _Tasks:
@@ -240,6 +278,7 @@ class _Tasks:
         submit: Callable[[Task], Future[Result]],
         workers: int,
         limit: int | None,
+        start: Checkpoint | None,
     ) -> None:
         self._dump_file = dump_file
         self._parser = parser
@@ -248,7 +287,12 @@ class _Tasks:
         self._running: deque[_Running] = deque()
         self._joiner = Joiner()
         self._split_lines: list[NumberedLine] = []
-        self._lines = 0
+        self._start_at = start
+        self._lines = start.lines if start else 0
+        self._parser.has_good_line = start is not None
+        # Lines are counted in their order, and the split ones apart, because those are dealt with later.
+        self._in_order, self._split = start or Checkpoint(0, 0), Checkpoint(0, 0)
+        self.checkpoint = start
         self._after_lines = b""
         self.position = 0
         self.was_out_of_order = False
@@ -270,7 +314,7 @@ class _Tasks:
 
     def _hand_out_blocks(self) -> Iterator[Result]:
         """Still packed, so that all cores unpack."""
-        for block in self._dump_file.data_blocks():
+        for block in self._dump_file.data_blocks(self._start_at):
             task = Task(self._copy_of_parser(), self.limit, block=block)
             if not block.is_first:  # an archive's first block alone shows whether it is what it should be
                 task.parser.format, task.parser.has_good_line = Format.DUMP, True
@@ -284,9 +328,9 @@ class _Tasks:
         yield from self._collect(leave=0)
 
     def _hand_out_lines(self) -> Iterator[Result]:
-        for position, lines in self._whole_lines():
+        for position, offset, lines in self._whole_lines():
             if lines:
-                self._start(Task(self._copy_of_parser(), self.limit, lines=lines), position)
+                self._start(Task(self._copy_of_parser(), self.limit, lines=lines), position, offset)
                 # The first good line shows the format, and a file of messages may hold versions of a record.
                 may_overlap = self._parser.format is Format.DUMP
                 yield from self._collect(leave=self._workers if may_overlap else 0)
@@ -297,35 +341,41 @@ class _Tasks:
                 return
         yield from self._collect(leave=0)
 
-    def _whole_lines(self) -> Iterator[tuple[int, list[Lines]]]:
-        """Each with how far into the file they reach. Blocks are unpacked a little ahead, on other cores."""
-        ahead: deque[tuple[int, Future[tuple[bytes, bytes]]]] = deque()
-        unread, after_lines = self._dump_file.data_blocks(), b""
+    def _whole_lines(self) -> Iterator[tuple[int, int | None, list[Lines]]]:
+        """With how far they reach, in the file and in its lines. Blocks are unpacked a little ahead, on other cores."""
+        ahead: deque[tuple[DataBlock, Future[tuple[bytes, bytes]]]] = deque()
+        unread, after_lines = self._dump_file.data_blocks(self._start_at), b""
         with ThreadPoolExecutor(_UNPACKED_AHEAD) as threads:
             while True:
                 while len(ahead) < _UNPACKED_AHEAD and (block := next(unread, None)):
-                    ahead.append((block.position, threads.submit(block.unpack)))
+                    ahead.append((block, threads.submit(block.unpack)))
                 if not ahead:
                     break
-                position, unpacking = ahead.popleft()
+                block, unpacking = ahead.popleft()
                 text, after_lines = unpacking.result()
-                yield position, list(self._joiner.add(text))
-        self._dump_file.finish(
-            after_lines
-        )  # first, or the last line of a file that was cut short would be read
-        yield self._dump_file.file.position, list(self._joiner.end())
+                lines = list(self._joiner.add(text))
+                yield block.position, self._line_start_after(block), lines
+        self._dump_file.finish(after_lines)  # first, or the last line of a damaged file would be read
+        yield self._dump_file.file.position, None, list(self._joiner.end())
+
+    def _line_start_after(self, data: DataBlock) -> int:
+        return data.offset + data.end - self._joiner.held_bytes
 
     def _copy_of_parser(self) -> Parser:
         return replace(self._parser, lines=0, first_bad_lines=list(self._parser.first_bad_lines))
 
-    def _start(self, task: Task, position: int) -> None:
+    def _start(
+        self, task: Task, position: int, offset: int | None = None, passed: Checkpoint | None = None
+    ) -> None:
         self.was_out_of_order |= bool(self._running)
-        self._running.append(_Running(self._submit(task), position, not task.numbered_lines, task.block))
+        follows_on = not task.numbered_lines
+        self._running.append(_Running(self._submit(task), position, follows_on, task.block, offset, passed))
 
-    def _start_split_lines(self) -> None:
+    def _start_split_lines(self, passed: Checkpoint | None = None) -> None:
         split_lines, self._split_lines = self._split_lines, []
         if split_lines:
-            self._start(Task(self._copy_of_parser(), self.limit, numbered_lines=split_lines), self.position)
+            task = Task(self._copy_of_parser(), self.limit, numbered_lines=split_lines)
+            self._start(task, self.position, passed=passed)
 
     def _collect(self, leave: int) -> Iterator[Result]:
         while len(self._running) > leave:
@@ -335,15 +385,38 @@ class _Tasks:
             if result.records and not self._parser.has_good_line:
                 self._parser = result.parser
             self._parser.format = self._parser.format or result.parser.format
-            if running.follows_on:
-                self._join(result.head, running.block)
-                result.lines_before = self._lines
-                self._lines += result.parser.lines
-                self._join(result.tail, running.block)
-                self._after_lines = result.after_lines
             if self.limit is not None:
                 self.limit -= result.good_records
+            if running.follows_on:
+                self._follow_on(running, result)
+            else:
+                split = self._split = _counting(
+                    self._split, result.records, len(result.bad_lines), result.unreadable
+                )
+                if running.passed:
+                    self.checkpoint = _counting(
+                        running.passed, split.records, split.bad_lines, split.unreadable
+                    )
             yield result
+
+    def _follow_on(self, running: _Running, result: Result) -> None:
+        data = running.block
+        self._join(result.head, data)
+        result.lines_before = self._lines
+        self._lines += result.parser.lines
+        self._join(result.tail, data)
+        self._after_lines = result.after_lines
+        self._in_order = _counting(self._in_order, result.records, len(result.bad_lines), result.unreadable)
+        if running.offset is not None:
+            self.checkpoint = structs.replace(self._in_order, offset=running.offset, lines=self._lines)
+        if data and self._has_enough_split_lines():
+            offset = self._line_start_after(data)
+            place = data.block.place if offset >= data.offset else None
+            self._start_split_lines(
+                structs.replace(
+                    self._in_order, offset=offset, lines=self._lines, block=place, block_offset=data.offset
+                )
+            )
 
     def _join(self, unfinished: bytes | range, data: DataBlock | None) -> None:
         if not (data and unfinished):
@@ -353,7 +426,8 @@ class _Tasks:
             self._split_lines.append(NumberedLine(self._lines, text))
             self._lines += count_lines(text)
             self.was_out_of_order = True
+
+    def _has_enough_split_lines(self) -> bool:
         texts = [line.text for line in self._split_lines]
         gathered = sum(len(text) if isinstance(text, bytes) else _SPLIT_LINES_BYTES for text in texts)
-        if gathered >= _SPLIT_LINES_BYTES:
-            self._start_split_lines()
+        return gathered >= _SPLIT_LINES_BYTES or len(texts) >= _MOST_SPLIT_LINES

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, runtime_checkable
 
 from db.model.data_types import DataType, find_any_type
 from db.model.versions import DumpVersion, is_older
@@ -33,6 +33,11 @@ class Location(Protocol):
 
     def open(self) -> IO[bytes]:
         """A read returns less than it was asked for only at the end."""
+
+
+@runtime_checkable
+class Download(Location, Protocol):
+    def open_at(self, position: int) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)

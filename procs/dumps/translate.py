@@ -1,28 +1,44 @@
 """From a line of a MusicBrainz JSON dump to an envelope. Only the fields that we keep are decoded."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from db.model.catalogue import Area, Reads, Reference, Shape
+from db.model.catalogue import (
+    CATALOGUE_VERSION,
+    OLD_SPELLINGS,
+    Area,
+    Reads,
+    Reference,
+    Row,
+    area_keys,
+    shape_of,
+)
 from db.model.data_types import DataType
 from db.model.digests import digest, encode_canonically, exact_number
 from db.model.dump_relations import DumpRelation
-from db.model.envelopes import BadMessage, CatalogueEntry, Envelope
-from db.model.messages import ANYTHING, LifeSpan, decode, is_mbid
+from db.model.envelopes import BadMessage, CatalogueEntry, Copy, Envelope, is_mbid
+from db.model.messages import ANYTHING, LifeSpan, Link, Relation, decode
+from db.model.records import Record, add_links, add_listings, listed_lines
 from db.model.tables import encode_rows
 
-# Raise this when the catalogue's mapping changes: each line is then written again when it next comes.
-CATALOGUE_VERSION = 1
-# Dumps before 2024 spell two keys in this way as well.
-_OLD_KEYS = {"old_begin_area": "begin_area", "old_end_area": "end_area"}
-_KNOWN_TARGETS = frozenset(DumpRelation.__struct_fields__)
+_KNOWN_TARGETS = frozenset([None, *DumpRelation.__struct_fields__])
+_MOST_DIGITS = 1000  # far within what jsonb holds
 _pack = msgspec.msgpack.Encoder().encode
+_encode = msgspec.json.Encoder().encode
+_encode_in_any_key_order = msgspec.json.Encoder(order="deterministic").encode
+
+
+class _ListedLink(Link, omit_defaults=True):
+    """A message has `ended` only if it is true."""
+
+    service: str | None
+    url: str | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,7 @@ def _as_is(key: str, kind: Any = str) -> _FieldMapping:
 
 
 def _name_of_area(key: str) -> _FieldMapping:
-    keys = [key, f"old_{key}"] if f"old_{key}" in _OLD_KEYS else [key]
+    keys = area_keys(key)
 
     def value(line: Any) -> str | None:
         area = getattr(line, keys[0]) or getattr(line, keys[-1])
@@ -64,7 +80,9 @@ _FIELD_MAPPINGS = {
 }
 
 
-class _Translator:
+class Translator:
+    """A line gives the same envelope in whatever order its keys are."""
+
     def __init__(self, data_type: DataType, with_catalogue: bool) -> None:
         self._data_type = data_type
         self._with_catalogue = with_catalogue
@@ -78,89 +96,162 @@ class _Translator:
         mappings |= {
             name: _FIELD_MAPPINGS.get(name) or _as_is(name) for name in names if name != self._discogs_field
         }
-        self._values = [(name, mapping.value) for name, mapping in mappings.items()]
+        self._fields = [(name, mapping.value) for name, mapping in mappings.items()]
+        self._catalogue_values = [each.values for each in data_type.catalogue_columns]
+        self._plain_values = attrgetter(data_type.title_key, *names)
 
-        readers: list[Any] = [*mappings.values()]
+        reads = [{"relations": list[DumpRelation]}, *(each.reads for each in mappings.values())]
         if with_catalogue:
-            readers += [*data_type.catalogue_columns, *data_type.child_tables]
-        reads: dict[str, Any] = {"relations": list[DumpRelation]}
-        for reader in readers:
-            reads |= reader.reads
-        fields = [
-            (name, kind | None, msgspec.field(default=None, name=_OLD_KEYS.get(name)))
-            for name, kind in reads.items()
-        ]
-        self._decoder = msgspec.json.Decoder(
-            msgspec.defstruct("Line", fields, bases=(Shape,)), float_hook=exact_number
-        )
+            reads += [each.reads for each in data_type.catalogue_columns]
+            reads += [each.reads for each in data_type.child_tables]
+        self._decoder = msgspec.json.Decoder(shape_of(reads, OLD_SPELLINGS), float_hook=_storable_number)
+        self._digest_seed = CATALOGUE_VERSION if with_catalogue else 0
 
     def __call__(self, text: bytes) -> Envelope:
+        """Raises BadMessage."""
+        envelope = self.skim(text)
+        envelope.complete()
+        if envelope.refusal:
+            raise envelope.refusal
+        return envelope
+
+    def skim(self, text: bytes | memoryview) -> Envelope:
+        """Raises BadMessage. The envelope has no body until it is completed."""
         line: Any = decode(self._decoder, text)
-        if not (line.id and is_mbid(line.id)):
-            raise BadMessage("no valid MBID", "id")
-        mbid = line.id.lower()
-        message = {name: value(line) for name, value in self._values}
+        mbid = _valid_mbid(line.id, "id")
+        unusual: dict[int, str | None] = {}
+        if line.relations and not _KNOWN_TARGETS.issuperset([each.target_type for each in line.relations]):
+            unusual = _unusual_targets(text)
+        try:
+            line_digest = digest(_encode_in_any_key_order((self._digest_seed, line, unusual)))
+        except RecursionError:
+            raise BadMessage("nested too deeply") from None
+        translate = partial(self._translate, mbid, line, unusual)
+        return Envelope(
+            b"", mbid, has_catalogue=self._with_catalogue, line_digest=line_digest, translate=translate
+        )
+
+    def copy_of(self, entity: Any, holder: str) -> Copy:
+        """For a type that is embedded, and has only plain fields."""
+        mbid = _valid_mbid(entity.id, f"{self._data_type.entity}.id")
+        row = (mbid, *self._plain_values(entity), *self._catalogue_row(entity))
+        links = listings = b""
+        if entity.relations:
+            links, listings = self._listed_lines(mbid, entity.relations)
+        start = _encode((*row, digest(links) if links else None, digest(listings) if listings else None))
+        copy_digest = digest(start)
+        return Copy(mbid, holder, copy_digest, b"%b,%d]\n" % (start[:-1], copy_digest), links, listings)
+
+    def _translate(
+        self, mbid: str, line: Any, unusual: dict[int, str | None]
+    ) -> tuple[bytes, CatalogueEntry | None]:
+        message = {name: value(line) for name, value in self._fields}
         message["type"], message["sha256"] = "data", ""
-        self._add_relations(message, line.relations or (), text)
+        message["relations"], links = _relations_and_links(line.relations or (), unusual)
+        if self._discogs_field:
+            message[self._discogs_field] = self._discogs_id(
+                [each for each in links if each.service == "discogs"]
+            )
+            links = [each for each in links if each.service != "discogs"]
+        message["external_links"] = links
         try:
             body = encode_canonically(message)
-            catalogue = self._catalogue_entry(mbid, line) if self._with_catalogue else None
+            return body, self._catalogue_entry(mbid, line) if self._with_catalogue else None
         except RecursionError:
             raise BadMessage("nested too deeply") from None
         except OverflowError:
             raise BadMessage("number out of range") from None
-        return Envelope(body, mbid, catalogue=catalogue, is_canonical=True)
 
-    def _add_relations(self, message: dict[str, Any], listed: Any, text: bytes) -> None:
-        relations = message["relations"] = []
-        links = message["external_links"] = []
-        discogs_links: list[dict[str, Any]] = []
-        whole_line = None
-        for at, relation in enumerate(listed):
-            target_type = relation.target_type
-            if target_type == "url" or (target_type is None and relation.url):
-                link = {"service": relation.type, "url": relation.url and relation.url.resource}
-                if relation.ended:
-                    link["ended"] = True
-                (discogs_links if self._discogs_field and relation.type == "discogs" else links).append(link)
-                continue
-            if target_type in _KNOWN_TARGETS or target_type is None:
-                target_mbid = relation.target_mbid()
-            else:  # rare enough to be worth decoding everything
-                whole_line = whole_line or decode(ANYTHING, text)
-                target_mbid = _unusual_target(whole_line["relations"][at].get(target_type))
-            relations.append(
-                {
-                    "attributes": relation.attributes,
-                    "begin_date": relation.begin,
-                    "direction": relation.direction,
-                    "end_date": relation.end,
-                    "ended": relation.ended,
-                    "target_mbid": target_mbid,
-                    "target_type": relation.target_entity(),
-                    "type": relation.type,
-                }
-            )
-        if self._discogs_field:
-            message[self._discogs_field] = self._discogs_id(discogs_links) if discogs_links else None
-
-    def _discogs_id(self, links: list[dict[str, Any]]) -> int | None:
-        for link in sorted(links, key=lambda link: "ended" in link):
-            if found := self._discogs_url.search(link["url"] or ""):
+    def _discogs_id(self, links: list[Link]) -> int | None:
+        for link in sorted(links, key=lambda link: bool(link.ended)):
+            if found := self._discogs_url.search(link.url or ""):
                 return int(found[1])
         return None
 
+    def _catalogue_row(self, line: Any) -> Row:
+        row: Row = ()
+        for values in self._catalogue_values:
+            row += values(line)
+        return row
+
     def _catalogue_entry(self, mbid: str, line: Any) -> CatalogueEntry:
-        data_type = self._data_type
-        values = [column.value(line) for column in data_type.catalogue_columns]
-        child_rows = [encode_rows(table.rows(mbid, line)) for table in data_type.child_tables]
-        return CatalogueEntry(digest(_pack((CATALOGUE_VERSION, values, child_rows))), values, child_rows)
+        values = self._catalogue_row(line)
+        child_rows = [encode_rows(table.rows(mbid, line)) for table in self._data_type.child_tables]
+        copies = self._copies_in(mbid, line)
+        content = (CATALOGUE_VERSION, values, child_rows, [each.digest for each in copies])
+        return CatalogueEntry(digest(_pack(content)), values, child_rows, copies)
+
+    def _copies_in(self, mbid: str, line: Any) -> list[Copy]:
+        """One for each entity, even if the line holds it several times."""
+        if self._data_type.embedding:
+            return [self.copy_of(line, mbid)]
+        if not (embedded := self._data_type.embedded):
+            return []
+        assert embedded.embedding
+        copy_of = translator(embedded, with_catalogue=True).copy_of
+        entities = {each.id.lower(): each for each in embedded.embedding.entities(line)}
+        return [copy_of(each, mbid) for each in entities.values()]
+
+    def _listed_lines(self, mbid: str, listed: Sequence[DumpRelation]) -> tuple[bytes, bytes]:
+        relations, links = _relations_and_links(listed, {})
+        record, entity = Record(mbid), self._data_type.entity
+        for relation in relations:
+            if relation.attributes and not all(isinstance(each, str) for each in relation.attributes):
+                relation.attributes = decode(ANYTHING, _encode(relation.attributes))  # as a message's numbers
+        add_links(record, links)
+        add_listings(record, entity, relations)
+        return listed_lines(record, entity)
 
 
 @cache
-def translator(data_type: DataType, *, with_catalogue: bool = False) -> Callable[[bytes], Envelope]:
-    """A function that raises BadMessage. A line gives the same bytes in whatever order its keys are."""
-    return _Translator(data_type, with_catalogue)
+def translator(data_type: DataType, *, with_catalogue: bool = False) -> Translator:
+    return Translator(data_type, with_catalogue)
+
+
+def _valid_mbid(text: str | None, field: str) -> str:
+    if not (text and is_mbid(text)):
+        raise BadMessage("no valid MBID", field)
+    return text.lower()
+
+
+def _storable_number(text: str) -> msgspec.Raw:
+    if len(text) > _MOST_DIGITS or len(text.lower().partition("e")[2].lstrip("+-0")) > 3:
+        raise ValueError("out of range")
+    return exact_number(text)
+
+
+def _relations_and_links(
+    listed: Sequence[DumpRelation], unusual: dict[int, str | None]
+) -> tuple[list[Relation], list[Link]]:
+    relations: list[Relation] = []
+    links: list[Link] = []
+    for at, each in enumerate(listed):
+        if each.target_type == "url" or (each.target_type is None and each.url):
+            links.append(_ListedLink(each.type, each.url.resource if each.url else None, each.ended or None))
+        else:
+            target = unusual.get(at) if unusual and at in unusual else each.target_mbid()
+            relations.append(
+                Relation(
+                    each.type,
+                    each.target_entity(),
+                    target,
+                    each.direction,
+                    each.attributes,
+                    each.begin,
+                    each.end,
+                    each.ended,
+                )
+            )
+    return relations, links
+
+
+def _unusual_targets(text: bytes | memoryview) -> dict[int, str | None]:
+    """By their relations' places: the targets of a kind that we do not know. That takes decoding everything."""
+    return {
+        at: _unusual_target(relation.get(relation["target-type"]))
+        for at, relation in enumerate(decode(ANYTHING, text)["relations"])
+        if relation.get("target-type") not in _KNOWN_TARGETS
+    }
 
 
 def _unusual_target(value: object) -> str | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import IO
 from zlib import crc32
 
+from db.model.imports import BlockPlace
 from procs.dumps.errors import Unreadable
 
 _BLOCK_BYTES = 4 * 2**20
@@ -31,6 +32,7 @@ class Block:
 
     data: bytes
     unpacked_size: int | None = None  # only if `data` is packed, as an xz stream
+    place: BlockPlace | None = None  # likewise
 
     @property
     def size(self) -> int:
@@ -61,6 +63,7 @@ class HashingReader(io.BufferedIOBase):
         self.position = 0
         self.sha256 = hashlib.sha256()
         self.on_read = on_read
+        self.has_jumped = False
 
     def read(self, size: int | None = -1) -> bytes:
         assert size is not None and size >= 0
@@ -73,6 +76,15 @@ class HashingReader(io.BufferedIOBase):
                 self.on_read(fresh)
             data += fresh
         return data
+
+    def jump(self, file: IO[bytes], position: int) -> None:
+        """Go on with another opening of the same file, which begins there. The hash is then of no use."""
+        self._file, self._taken_back, self.position = file, b"", position
+        self.has_jumped = True
+
+    @property
+    def next_position(self) -> int:
+        return self.position - len(self._taken_back)
 
     def take_back(self, data: bytes) -> None:
         self._taken_back = data + self._taken_back
@@ -94,13 +106,28 @@ def blocks(file: HashingReader) -> Iterator[Block]:
             yield Block(content)
 
 
+def blocks_from(file: HashingReader, place: BlockPlace) -> Iterator[Block]:
+    """For a file that has jumped there."""
+    yield from _sized_blocks(file, place)
+    _skip_padding(file)
+    yield from _xz(file)
+
+
 def _xz(file: HashingReader) -> Iterator[Block]:
     while start := file.peek(64):
         if not start.startswith(_XZ_MAGIC[: len(start)]):
             raise lzma.LZMAError("a stream is followed by something else")
-        yield from _sized_blocks(file) if _has_sized_blocks(start) else _xz_stream(file)
-        if _skip_zeros(file) % 4:
-            raise lzma.LZMAError("a stream is followed by padding of the wrong length")
+        if _has_sized_blocks(start):
+            stream_header = _read_exactly(file, _STREAM_HEADER_BYTES)
+            yield from _sized_blocks(file, BlockPlace(file.next_position, stream_header))
+        else:
+            yield from _xz_stream(file)
+        _skip_padding(file)
+
+
+def _skip_padding(file: HashingReader) -> None:
+    if _skip_zeros(file) % 4:
+        raise lzma.LZMAError("a stream is followed by padding of the wrong length")
 
 
 def _xz_stream(file: HashingReader) -> Iterator[Block]:
@@ -147,16 +174,15 @@ def _has_sized_blocks(start: bytes) -> bool:
     return _read_number(header) <= _LARGEST_FIRST_BLOCK
 
 
-def _sized_blocks(stream: io.BufferedIOBase) -> Iterator[Block]:
+def _sized_blocks(stream: HashingReader, place: BlockPlace) -> Iterator[Block]:
     """Cuts one xz stream into its blocks without unpacking them, so that each can go to another core.
 
     Only the framing is read here, as the .xz file format defines it. liblzma checks each block's own header,
     data and checksum when it is unpacked. This works on a pipe, which the index at a file's end would not.
     """
-    stream_header = _read_exactly(stream, _STREAM_HEADER_BYTES)
+    stream_header = place.stream_header
     flags = stream_header[6:8]
     check_bytes = 4 << ((flags[1] - 1) // 3) if flags[1] else 0
-    records = []
     while (size_byte := _read_exactly(stream, 1)) != b"\0":
         header = size_byte + _read_exactly(stream, size_byte[0] * 4 + 3)
         if crc32(header[:-4]) != int.from_bytes(header[-4:], "little"):
@@ -166,16 +192,22 @@ def _sized_blocks(stream: io.BufferedIOBase) -> Iterator[Block]:
         if ~header[1] & _HAS_BOTH_SIZES or max(packed, unpacked) > _LARGEST_BLOCK:
             raise Unreadable("an xz file whose blocks are of very different kinds: pack it again")
         data = _read_exactly(stream, packed + -packed % 4 + check_bytes)
-        records.append(_number(len(header) + packed + check_bytes) + _number(unpacked))
-        yield Block(b"".join([stream_header, header, data, _ending(flags, records[-1:])]), unpacked)
-    ending = _ending(flags, records)
-    if size_byte + _read_exactly(stream, len(ending) - 1) != ending:
+        record = _number(len(header) + packed + check_bytes) + _number(unpacked)
+        yield Block(b"".join([stream_header, header, data, _ending(flags, 1, record)]), unpacked, place)
+        index_bytes, index_crc = place.index_bytes + len(record), crc32(record, place.index_crc)
+        place = BlockPlace(
+            stream.next_position, stream_header, place.blocks_before + 1, index_bytes, index_crc
+        )
+    count = _read_exactly(stream, len(_number(place.blocks_before)))
+    records = _read_exactly(stream, place.index_bytes)
+    ending, start = _ending(flags, place.blocks_before, records), size_byte + count + records
+    if crc32(records) != place.index_crc or start + _read_exactly(stream, len(ending) - len(start)) != ending:
         raise lzma.LZMAError("its index does not match its blocks")
 
 
-def _ending(flags: bytes, records: list[bytes]) -> bytes:
+def _ending(flags: bytes, count: int, records: bytes) -> bytes:
     """The index and the footer that must follow these blocks."""
-    index = b"".join([b"\0", _number(len(records)), *records])
+    index = b"".join([b"\0", _number(count), records])
     index += bytes(-len(index) % 4)
     footer = (len(index) // 4).to_bytes(4, "little") + flags
     return b"".join([index, _checksum(index), _checksum(footer), footer, b"YZ"])

@@ -18,9 +18,8 @@ from db.errors import DUPLICATE_KEY, DatabaseUnavailable, TimedOut, WriteFailed
 from db.imports import markers
 from db.imports.markers import Ending
 from db.lease import Lease
-from db.model.envelopes import Arrival, BadMessage, Batch, Counts
+from db.model.envelopes import Arrival, BadMessage, Batch, Counts, WriteOptions
 from db.model.records import record_mapper
-from db.writer import WriteOptions
 from procs.ingest import blame
 from procs.ingest.pool import Pool
 from procs.runtime.board import Phase
@@ -108,7 +107,13 @@ class Ingest:
             with job.timing(Phase.LOOKUP), self.lease.writing(self._pool.first) as connection:
                 # A role's limit is for writes, which can be split. This is one lookup.
                 connection.execute("SET LOCAL statement_timeout = 0")
-                admission = admit(connection, self._data_type, job.batch, may_assume_new=self._may_assume_new)
+                admission = admit(
+                    connection,
+                    self._data_type,
+                    job.batch,
+                    self.usual_options,
+                    may_assume_new=self._may_assume_new,
+                )
         except DatabaseUnavailable as failure:
             if failure.may_have_committed and job.batch.arrival is Arrival.FRESH:
                 job.batch.arrival = Arrival.REPEATED
@@ -166,6 +171,7 @@ class Ingest:
 
     def _decode(self, change: Change) -> None:
         envelope = change.envelope
+        envelope.complete()
         if change.record or envelope.refusal:
             return
         try:
@@ -173,6 +179,7 @@ class Ingest:
         except BadMessage as bad:
             envelope.refusal = bad.with_traceback(None)
         else:
+            record.digest = envelope.digest
             record.content_digest = change.content_digest or digest_content(envelope)
             record.catalogue = envelope.catalogue
 
@@ -190,9 +197,7 @@ class Ingest:
         return failure
 
     def _options_for(self, job: Job, *, is_cautious: bool = False) -> WriteOptions:
-        options = replace(
-            self.usual_options, is_cautious=is_cautious or job.may_be_written, rewrite=job.batch.rewrite
-        )
+        options = replace(self.usual_options, is_cautious=is_cautious or job.may_be_written)
         return replace(options, unwritten_entities=()) if self._cautious_jobs else options
 
     def _commit(
@@ -203,7 +208,7 @@ class Ingest:
         try:
             with ExitStack() as commit_timer, self.lease.writing(database) as connection:
                 with job.timing(Phase.WRITE):
-                    counts = writer.store(connection, self._data_type, job.admission.entry, part, options)
+                    counts = writer.store(connection, self._data_type, job.admission, part, options)
                 refused = [change for change in part if change.record is None]
                 counts += _counts_for_refusing(refused)
                 commit_timer.enter_context(job.timing(Phase.COMMIT))
@@ -221,9 +226,7 @@ class Ingest:
         tables = writer.tables_written(self._data_type, suspect)
         options = self._options_for(job, is_cautious=True)
         with self.lease.writing(database) as connection:
-            write = partial(
-                writer.store, connection, self._data_type, job.admission.entry, [suspect], options
-            )
+            write = partial(writer.store, connection, self._data_type, job.admission, [suspect], options)
             stored = blame.try_again_alone(database, connection, tables, write, failure)
             # One that could not even be decoded has its refusal already.
             counts = _counts_for_refusing([suspect]) if stored is None or suspect.envelope.refusal else stored

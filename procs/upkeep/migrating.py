@@ -16,5 +16,6 @@ def migrate_all(database: Database, say: Callable[[str], None], *, adds_catalogu
         has_catalogue = schema.has_catalogue(connection)
     if has_catalogue:
         for data_type in ALL_TYPES.values():
-            retrying_contention(partial(indexes.build, database, indexes.missing(database, data_type)))
+            missing = indexes.missing(database, indexes.of_type(data_type))
+            retrying_contention(partial(indexes.build, database, missing))
     return applied

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from db import orphans, verify
+from db import orphans, schema, verify
+from db.connection import Database
 from db.model.data_types import DataType
+from db.model.tables import COPY_RUNS, RUNS
+from db.tables import runs
 from db.verify import Page
 from procs.runtime.database import open_database
 from procs.runtime.errors import Failure
@@ -28,11 +31,18 @@ class Finding:
     orphans: int = 0  # of a table
 
 
+def require_merged(database: Database) -> None:
+    with database.reading() as connection:
+        homes = [RUNS, COPY_RUNS] if schema.has_catalogue(connection) else [RUNS]
+        if names := sorted({name for home in homes for name in runs.types_with(connection, home)}):
+            raise Failure(f"The first load of {', '.join(names)} has not finished: let it, or run it again.")
+
+
 def verify_all(
     settings: Settings, data_types: Sequence[DataType], orphan_tables: Sequence[str], *, repair: bool
 ) -> Iterator[Finding]:
     """Orphans come last, because mending a record can give one its owner back."""
-    subjects: list[Sequence[DataType | str]] = [data_types, orphan_tables]
+    subjects: list[Sequence[DataType | str]] = [data_types, *orphans.in_stages(orphan_tables)]
     with fork_server(__name__):
         for stage in subjects:
             jobs = [VerifyJob(settings, subject, repair) for subject in stage]

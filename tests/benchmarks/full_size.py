@@ -8,7 +8,7 @@ import re
 import time
 from dataclasses import dataclass
 
-from db.model.data_types import MBID_PATTERN
+from db.model.envelopes import MBID_PATTERN
 from tests.benchmarks.imports import new_site
 from tests.benchmarks.limits import fill
 from tests.benchmarks.messages import queue_loads

@@ -17,7 +17,7 @@ from tests.support.service import Client
 from tests.support.site import BIN
 from tests.support.waiting import eventually, throughout
 
-ALL_TABLES = (*TABLES.values(), *CHILDREN, "recording_lines", "relationships", "external_links")
+ALL_TABLES = (*TABLES.values(), *CHILDREN, "recordings", "relationships", "external_links")
 INDEXES = "SELECT indexdef FROM pg_indexes WHERE schemaname = 'musicbrainz' ORDER BY 1"
 
 

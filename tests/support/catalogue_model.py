@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 CORE = {"artist": "artists", "label": "labels", "release-group": "release_groups", "release": "releases"}
 TABLES = (
@@ -15,44 +15,52 @@ CHILDREN = ("media", "tracks", "release_labels", "release_events", "series_items
 DISCOGS = {"artist": "artist", "label": "label", "release-group": "master", "release": "release"}
 
 
+COVER_ART = {
+    "front": "has_front_cover",
+    "back": "has_back_cover",
+    "artwork": "has_artwork",
+    "count": "artwork_count",
+    "darkened": "is_artwork_darkened",
+}
+RATED = ("artist", "event", "label", "recording", "release-group", "work")
+
+
 class CatalogueModel:
     def __init__(self):
         self.lines = {kind: {} for kind in KINDS}
+        self._ages = {}  # of each line, by its kind and MBID
+        self._clock = 0
 
-    def read(self, kind, lines, *, prunes=False):
+    def read(self, kind, lines, *, prunes=False, age=None):
+        """Lines of a greater `age` are from a newer dump. With none, they are the newest so far."""
+        self._clock += 1
         latest = {line["id"]: line for line in lines}
+        self._ages |= {(kind, mbid): age or self._clock for mbid in latest}
         self.lines[kind] = latest if prunes else self.lines[kind] | latest
 
     def read_edition(self, edition, **how):
+        age = self._clock + 1
         for kind in KINDS:
-            self.read(kind, edition.entities(kind), **how)
+            self.read(kind, edition.entities(kind), age=age, **how)
 
     def differences(self, connection):
         """A few of the rows that are missing or extra; empty if the tables are exact."""
         found = []
-        for table, rows in self._rows().items():
+        for table, rows in self._rows(self._recordings(connection)).items():
             columns = ", ".join(f'"{name}"' for name in rows[0]) if rows else "1"
             query = f"SELECT to_jsonb(row) FROM (SELECT {columns} FROM musicbrainz.{table}) AS row"
-            stored, expected = (
-                Counter(_text(row) for (row,) in connection.execute(query)),
-                Counter(map(_text, rows)),
-            )
+            stored = Counter(_text(row) for (row,) in connection.execute(query))
+            expected = Counter(map(_text, rows))
             found += [(table, "missing", row) for row in expected - stored][:2]
             found += [(table, "extra", row) for row in stored - expected][:2]
-        copies = self._recordings()
-        stored = [row for (row,) in connection.execute("SELECT to_jsonb(r) FROM musicbrainz.recordings AS r")]
-        if sorted(row["mbid"] for row in stored) != sorted(copies):
-            found.append(("recordings", "other MBIDs", len(stored), len(copies)))
-        return (
-            found
-            + [(row, copies.get(row["mbid"])) for row in stored if row not in copies.get(row["mbid"], ())][:2]
-        )
+        return found
 
-    def _rows(self):
+    def _rows(self, recordings):
         tables = {
             table: [_entity(kind, line) for line in self.lines[kind].values()]
             for kind, table in TABLES.items()
         }
+        tables["recordings"] = [_entity("recording", line) for line in recordings.values()]
         tables |= {table: [] for table in CHILDREN}
         for release in self.lines["release"].values():
             for table, row in _release_children(release):
@@ -60,7 +68,7 @@ class CatalogueModel:
         for series in self.lines["series"].values():
             tables["series_items"] += _series_items(series)
         links, relationships = {}, {}
-        for kind, lines in self.lines.items():
+        for kind, lines in (self.lines | {"recording": recordings}).items():
             for line in lines.values():
                 for relation in line.get("relations") or ():
                     _add_relation(kind, line, relation, links, relationships)
@@ -69,27 +77,48 @@ class CatalogueModel:
             "relationships": list(relationships.values()),
         }
 
-    def _recordings(self):
-        """Each recording's copies, any of which will do."""
-        everywhere = list(self.lines["recording"].values())
-        for release in self.lines["release"].values():
-            everywhere += [
-                t["recording"] | _credit_fallback(t) for _, t, _ in _tracks(release) if t.get("recording")
-            ]
-        copies = {}
-        for each in everywhere:
-            row = {
-                **_named(each),
-                "length_ms": each.get("length"),
-                "video": each.get("video"),
-                **_credit(each),
-            }
-            row |= {
-                "isrcs": each.get("isrcs") or [],
-                "first_release_date": each.get("first-release-date") or None,
-            }
-            copies.setdefault(each["id"], []).append(row)
-        return copies
+    def _recordings(self, connection):
+        """A copy of each from the newest dump. Any of those will do, so it is the one most like the tables."""
+        copies = defaultdict(list)
+        for mbid, line in self.lines["recording"].items():
+            copies[mbid].append((self._ages["recording", mbid], line))
+        for mbid, release in self.lines["release"].items():
+            for _, track, _ in _tracks(release):
+                if recording := track.get("recording"):
+                    copies[recording["id"]].append(
+                        (self._ages["release", mbid], recording | _credit_fallback(track))
+                    )
+        chosen = {}
+        for mbid, aged in copies.items():
+            newest = max(age for age, _ in aged)
+            first, *others = candidates = [line for age, line in aged if age == newest]
+            if any(other != first for other in others):
+                candidates = [line for line in candidates if _is_stored(connection, line)] or candidates
+            chosen[mbid] = candidates[0]
+        return chosen
+
+
+def _is_stored(connection, recording):
+    stored = connection.execute(
+        """
+        SELECT to_jsonb(r), ARRAY(SELECT url FROM musicbrainz.external_links WHERE mbid = r.mbid), ARRAY(
+            SELECT target_mbid::text FROM musicbrainz.relationships WHERE source_mbid = r.mbid AND source_listing > 1
+            UNION
+            SELECT source_mbid::text FROM musicbrainz.relationships WHERE target_mbid = r.mbid AND target_listing > 1
+        ) FROM musicbrainz.recordings AS r WHERE mbid = %s
+        """,
+        [recording["id"]],
+    ).fetchone()
+    links, relationships = {}, {}
+    for relation in recording.get("relations") or ():
+        _add_relation("recording", recording, relation, links, relationships)
+    ends = {row[end] for row in relationships.values() for end in ("source_mbid", "target_mbid")}
+    return (
+        stored
+        and stored[0] | _entity("recording", recording) == stored[0]
+        and set(stored[1]) == {link["url"] for link in links.values()}
+        and set(stored[2]) == ends - {recording["id"]}
+    )
 
 
 def _text(row):
@@ -107,7 +136,11 @@ def _named(line):
 def _credit(line):
     parts = line.get("artist-credit") or []
     text = "".join(part["name"] + part.get("joinphrase", "") for part in parts)
+    apart = [
+        {"mbid": p["artist"]["id"], "name": p["name"], "joinphrase": p.get("joinphrase", "")} for p in parts
+    ]
     return {
+        "artist_credit_parts": None if len(apart) == 1 and not apart[0]["joinphrase"] else apart,
         "artist_credit": text if parts else None,
         "artist_mbids": [part["artist"]["id"] for part in parts],
     }
@@ -120,7 +153,12 @@ def _credit_fallback(track):
 def _entity(kind, line):
     row, span = _named(line), line.get("life-span") or {}
     ranked = sorted(line.get("genres") or [], key=lambda genre: (-genre["count"], genre["name"]))
-    lists = {"artist": "isnis ipis aliases", "label": "isnis ipis aliases", "work": "iswcs languages aliases"}
+    lists = {
+        "artist": "isnis ipis",
+        "label": "isnis ipis",
+        "work": "iswcs languages attributes",
+        "recording": "isrcs",
+    }
     plain = {
         "artist": "type country gender",
         "label": "type country",
@@ -128,14 +166,28 @@ def _entity(kind, line):
         "place": "type address",
         "event": "type time cancelled setlist",
         "instrument": "type description",
+        "work": "type language",
+        "recording": "video",
         "release-group": "",
     }
-    row |= {key: line.get(key) or [] for key in lists.get(kind, "" if kind in CORE else "aliases").split()}
-    row |= {key: line.get(key) for key in plain.get(kind, "type").split()}
-    if kind in CORE:
+    row |= {key: line.get(key) or [] for key in ("aliases", "tags", *lists.get(kind, "").split())}
+    row |= {key: line.get(key) for key in ("annotation", *plain.get(kind, "type").split())}
+    row["genres"] = [genre["name"] for genre in ranked]
+    if kind in RATED:
+        rating = line.get("rating") or {}
+        value = rating.get("value")
         row |= {
-            "genres": [genre["name"] for genre in ranked],
-            f"discogs_{DISCOGS[kind]}_id": _discogs_id(kind, line),
+            "rating": int(value) if value and value == int(value) else value,
+            "rating_votes": rating.get("votes-count"),
+        }
+    if kind in CORE:
+        row[f"discogs_{DISCOGS[kind]}_id"] = _discogs_id(kind, line)
+    for key in {"artist": "area begin_area end_area", "label": "area", "place": "area"}.get(kind, "").split():
+        row[f"{key}_mbid"] = (line.get(key.replace("_", "-")) or line.get(key) or {}).get("id")
+    if kind == "recording":
+        row |= _credit(line) | {
+            "length_ms": line.get("length"),
+            "first_release_date": line.get("first-release-date") or None,
         }
     if kind in ("artist", "label", "area", "place", "event"):
         row |= {
@@ -147,6 +199,7 @@ def _entity(kind, line):
         row |= _credit(line) | {
             "type": line.get("primary-type"),
             "first_release_date": line.get("first-release-date"),
+            "year": _year(line.get("first-release-date")),
         }
     if kind == "release":
         row |= _credit(line) | {
@@ -154,16 +207,20 @@ def _entity(kind, line):
         }
         row |= {
             "date": line.get("date") or None,
-            "has_front_cover": (line.get("cover-art-archive") or {}).get("front"),
+            "year": _year(line.get("date")),
         }
+        row |= {column: (line.get("cover-art-archive") or {}).get(key) for key, column in COVER_ART.items()}
         row["release_group_mbid"] = (line.get("release-group") or {}).get("id")
     if kind == "area":
         row["iso_codes"] = [code for part in "123" for code in line.get(f"iso-3166-{part}-codes", [])]
     if kind == "place":
         point = line.get("coordinates") or {}
         row |= {key: point.get(key) and float(point[key]) for key in ("latitude", "longitude")}
-        row["area_mbid"] = (line.get("area") or {}).get("id")
     return row
+
+
+def _year(date):
+    return int(date[:4]) if date and date[:4].isdigit() else None
 
 
 def _discogs_id(kind, line):
@@ -189,7 +246,15 @@ def _release_children(release):
             "name": medium.get("title"),
             "format": medium.get("format"),
         }
-        yield "media", row | {"track_count": medium.get("track-count")}
+        yield (
+            "media",
+            row
+            | {
+                "track_count": medium.get("track-count"),
+                "mbid": medium.get("id"),
+                "disc_ids": [disc["id"] for disc in medium.get("discs") or ()],
+            },
+        )
     for medium, track, is_data in _tracks(release):
         recording = track.get("recording") or {}
         row = {
@@ -205,7 +270,14 @@ def _release_children(release):
         yield "release_labels", {"label_mbid": label, "catalog_number": entry.get("catalog-number")}
     for event in release.get("release-events") or ():
         [country, *_] = (event.get("area") or {}).get("iso-3166-1-codes") or [None]
-        yield "release_events", {"date": event.get("date") or None, "country": country}
+        yield (
+            "release_events",
+            {
+                "date": event.get("date") or None,
+                "country": country,
+                "area_mbid": (event.get("area") or {}).get("id"),
+            },
+        )
 
 
 def _series_items(series):

@@ -4,9 +4,15 @@ import hashlib
 import random
 from functools import lru_cache
 
+from tests.support.dump_packing import Repeated
 from tests.support.made_up import date, maybe, words
 
 GENRES = ["rock", "pop", "jazz", "electronic", "classical", "hip hop", "folk", "metal"]
+TAGS = [
+    f"{style} {genre}"
+    for style in ("indie", "post", "dark", "new", "free", "hard", "british", "80s")
+    for genre in GENRES
+]
 COUNTRIES = ["US", "GB", "DE", "JP", "FR", "XW"]
 TITLED = ("recording", "release", "release-group", "work")
 
@@ -17,6 +23,7 @@ class Entities:
     def __init__(self, counts: dict[str, int], seed: int, number: int) -> None:
         self.counts, self.seed, self.number = counts, seed, number
         self.brief = lru_cache(200_000)(self._brief)
+        self.described = lru_cache(20_000)(self._described)
 
     def _hash(self, *key: object) -> int:
         return int.from_bytes(hashlib.md5(repr((self.seed, key)).encode()).digest())
@@ -30,9 +37,9 @@ class Entities:
         return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
     def _pick(self, kind: str, rnd: random.Random) -> tuple[str, int]:
-        """A few artists and labels take a large share. Recordings on tracks have negative indexes."""
+        """A few artists, labels and albums take a large share. Recordings on tracks have negative indexes."""
         if kind == "track":
-            group = rnd.randrange(self.counts["release-group"])
+            group = int(self.counts["release-group"] * rnd.random() ** 3)
             return "recording", -1 - group * 100 - rnd.randrange(max(1, sum(self._layout(group))))
         return kind, int(self.counts[kind] * rnd.random() ** (3 if kind in ("artist", "label") else 1))
 
@@ -97,6 +104,7 @@ class Entities:
 
     def _described(self, kind: str, at: int) -> dict:
         rnd = random.Random(self._hash("described", kind, at))
+        is_famous = kind in ("artist", "label") and at < self.counts[kind] * 0.03
         aliases = [
             {
                 "name": (name := words(rnd, 3)),
@@ -109,20 +117,34 @@ class Entities:
                 "end": None,
                 "ended": False,
             }
-            for _ in range(int(rnd.expovariate(1.1 if kind == "artist" else 4)))
+            for _ in range(
+                rnd.randint(12, 28) if is_famous else int(rnd.expovariate(1.1 if kind == "artist" else 4))
+            )
         ]
-        tags = [
-            {"name": name, "count": rnd.randint(1, 9)}
-            for name in sorted(rnd.sample(GENRES, min(8, int(rnd.expovariate(1.2)))))
-        ]
+        if is_famous:
+            names = rnd.sample(TAGS, rnd.randint(20, 40))
+        else:
+            names = rnd.sample(GENRES, min(8, int(rnd.expovariate(1.2))))
+        tags = [{"name": name, "count": rnd.randint(1, 9)} for name in sorted(names)]
         genres = [{**tag, "id": self._mbid(tag["name"]), "disambiguation": ""} for tag in tags]
-        return self.brief(kind, at) | {"aliases": aliases, "tags": tags, "genres": genres}
+        lists = {"aliases": aliases, "tags": tags, "genres": genres}
+        return self.brief(kind, at) | {
+            key: Repeated(items) if is_famous else items for key, items in lists.items()
+        }
 
     def _credit(self, key: int) -> list[dict]:
         rnd = random.Random(self._hash("credit", key))
-        artists = [self._described(*self._pick("artist", rnd)) for _ in range(1 + (rnd.random() < 0.1))]
+        artists = [self.described(*self._pick("artist", rnd)) for _ in range(1 + (rnd.random() < 0.1))]
         phrases = [" feat. ", ""][-len(artists) :]
+        article = "The " * (rnd.random() < 0.05)  # credited under another name
         return [
-            {"name": each["name"], "joinphrase": phrase, "artist": each}
+            {"name": article + each["name"], "joinphrase": phrase, "artist": each}
             for each, phrase in zip(artists, phrases, strict=True)
         ]
+
+
+def abridged(credited: dict) -> dict:
+    kept = {
+        key: value for key, value in credited["artist"].items() if key not in ("aliases", "tags", "genres")
+    }
+    return credited | {"artist": kept}

@@ -12,7 +12,20 @@ from datetime import datetime
 from pathlib import Path
 
 
+class Repeated(list):
+    """A list that many lines hold. It is put in a new key order only so often, which keeps writing quick."""
+
+    def __init__(self, items: Iterable[dict]) -> None:
+        super().__init__(items)
+        self.spellings: list[list] = []
+
+
 def reordered(value, rnd: random.Random):
+    if isinstance(value, Repeated):
+        if len(value.spellings) < 200:
+            value.spellings.append(reordered(list(value), rnd))
+            return value.spellings[-1]
+        return rnd.choice(value.spellings)
     if isinstance(value, list):
         return [reordered(item, rnd) for item in value]
     if not isinstance(value, dict):

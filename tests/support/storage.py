@@ -3,10 +3,9 @@
 from db.imports import pruning, standing, verdicts
 from db.lease import HolderKind, Lease, holder_of
 from db.model.data_types import QUEUE_TYPES
-from db.model.envelopes import Batch, Counts, Origin, Scope
+from db.model.envelopes import Batch, Counts, Origin, Scope, WriteOptions
 from db.model.versions import DumpVersion
 from db.retrying import retrying_contention
-from db.writer import WriteOptions
 from procs.broker import headers as amqp_headers
 from procs.consumer.storage import UNQUEUED_ENTITIES
 from procs.consumer.subscription import DeliveryReader, identify

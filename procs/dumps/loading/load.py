@@ -3,22 +3,21 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from db import schema
-from db.connection import Database, has_rows
-from db.errors import DatabaseUnavailable
+from db.connection import Database
 from db.imports import pruning
-from db.model.data_types import BY_ENTITY, RELEASES, DataType
+from db.model.data_types import RELEASES, DataType
 from db.model.imports import Import
-from db.model.tables import LINKS, RELATIONSHIPS
 from db.model.versions import is_older
 from procs.dumps.dump_file import with_schema_numbers
+from procs.dumps.errors import Busy, DatabaseUnfit
 from procs.dumps.events import Event, Failed, Finished, Notice, Pruned
 from procs.dumps.loading import capacity
-from procs.dumps.loading.importing import Context, Importer, too_old
+from procs.dumps.loading.context import Context
+from procs.dumps.loading.importing import Importer, too_old
 from procs.dumps.loading.leases import Leases
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
@@ -54,7 +53,7 @@ class Loader:
         reporting.spare_databases = [database, *others]
         leases = self._cleanup.enter_context(closing(Leases(new_database(settings), reporting)))
         pool = self._cleanup.enter_context(closing(Workers(settings, workers, reporting)))
-        self.context = Context(database, pool, leases, reporting, unwritten_entities=set())
+        self.context = Context(database, pool, leases, reporting)
         self._contexts = [self.context, *(replace(self.context, database=each) for each in others)]
 
     def close(self) -> None:
@@ -87,9 +86,8 @@ class Loader:
         """A type's failure is an event, and costs no other type."""
         if not options.dry_run:
             sources = with_schema_numbers(sources)
-            self.context.unwritten_entities.clear()
-            self.context.unwritten_entities.update(self._reporting.retrying(self._empty_entities))
         waiting = deque(_by_type_in_starting_order(sources))
+        data_types, held_up = [imports[0].data_type for imports in waiting], set()
         crashes: list[Exception] = []
         for context in self._contexts:
             threading.Thread(
@@ -97,11 +95,13 @@ class Loader:
             ).start()
         for _ in self._contexts:
             while event := self._reporting.events.get():
+                if isinstance(event, Failed) and isinstance(event.failure, Busy | DatabaseUnfit):
+                    held_up.add(event.data_type)
                 yield event
             if crashes:
                 raise crashes[0]
         if not options.dry_run:
-            self.context.analyze([LINKS, RELATIONSHIPS], None)
+            yield from self.context.finish([each for each in data_types if each not in held_up], options)
 
     def prune(self, data_type: DataType, whole: Import) -> Iterator[Event]:
         outcome = self._reporting.retrying(
@@ -154,21 +154,6 @@ class Loader:
             current += kept
         return [source for source in sources if source in current]
 
-    def _empty_entities(self) -> set[str]:
-        """The kinds of entity that have no record yet."""
-        database, empty = self.context.database, {"genre", *BY_ENTITY}
-        with database.reading() as connection:
-            connection.execute("SET LOCAL lock_timeout = 100")
-            for data_type in schema.stored_types(connection):
-                empty.remove(data_type.entity)
-                with (
-                    suppress(DatabaseUnavailable),
-                    database.savepoint(),
-                ):  # that is for its own import to meet
-                    if not has_rows(connection, data_type.table):
-                        empty.add(data_type.entity)
-        return empty
-
     def _work(
         self,
         context: Context,
@@ -207,15 +192,12 @@ class Loader:
 
 
 def _by_type_in_starting_order(sources: Sequence[Source]) -> list[list[ImportFiles]]:
-    """The largest type starts first, as it ends last.
-
-    An embedded type comes last, since the other types write their relationships faster while it has no rows.
-    """
+    """The largest type starts first, as it ends last."""
     by_type: dict[DataType, list[ImportFiles]] = defaultdict(list)
     for dump in as_dumps(sources):
         for files in dump:
             by_type[files.data_type].append(files)
-    order = sorted(by_type, key=lambda kind: (kind.embedded_in is not None, -(by_type[kind][0].size or 0)))
+    order = sorted(by_type, key=lambda kind: -(by_type[kind][0].size or 0))
     return [by_type[kind] for kind in order]
 
 

@@ -22,8 +22,7 @@ from db import held
 from db.connection import Database
 from db.lease import Lease
 from db.model.data_types import DataType
-from db.model.envelopes import Arrival, Batch, Envelope, Origin, of_one_kind
-from db.writer import WriteOptions
+from db.model.envelopes import Arrival, Batch, Envelope, Origin, WriteOptions, of_one_kind
 from procs.dumps.lines import Parsed, lost
 from procs.dumps.loading.reporting import Reporting, retrying
 from procs.dumps.reader import NumberedLine, Result, Task, do_task, lines_one_by_one
@@ -98,9 +97,7 @@ class _Worker:
         ingest.usual_options = options
         meter = Meter(result.counts, defaultdict(float, result.phase_seconds))
         for envelopes in of_one_kind(parsed.envelopes):
-            batch = Batch(
-                envelopes, destination.origin, destination.arrival, destination.expected, options.rewrite
-            )
+            batch = Batch(envelopes, destination.origin, destination.arrival, destination.expected)
             job = Job(batch, meter)
             self._retrying(partial(ingest.write, job))
             result.with_skipped_items += job.with_skipped_items

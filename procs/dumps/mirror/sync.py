@@ -19,7 +19,8 @@ from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
 from procs.dumps.errors import Busy, DatabaseUnfit, NewerFormat, NotFound, NotYet, TooOld, TryLater
 from procs.dumps.events import Behind, Event, Failed, Finished, Notice
-from procs.dumps.loading.importing import fingerprint, identity, retry_refused
+from procs.dumps.loading.held_records import retry_refused
+from procs.dumps.loading.importing import fingerprint, identity
 from procs.dumps.loading.load import Loader
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror import hourly
@@ -136,6 +137,7 @@ class _Round:
         self._data_types = [ALL_TYPES[name] for name in names]  # but for the busy ones
         self._dumps = Url(settings.musicbrainz_dumps_url, settings.download_timeout)
         self._latest: DumpVersion | None = None
+        self._loaded: set[DataType] = set()
 
     def run(self) -> Iterator[Event]:
         """No step's failure keeps the next from being taken."""
@@ -144,9 +146,9 @@ class _Round:
             steps = [
                 partial(
                     self._for_each_type, self._retry_refused
-                ),  # which may show that a dump must be read again
+                ),  # it may show that a dump must be read again
                 self._load_full_dump,
-                partial(self._for_each_type, self._finish_indexes),
+                self._finish,
                 partial(self._for_each_type, self._prune),
                 self._load_hourly_dumps,
                 partial(self._for_each_type, self._say_if_behind),
@@ -212,6 +214,7 @@ class _Round:
         )
         if not self._options.dry_run:
             yield from self._loader.announce_disk(sources, self._options)
+            self._loaded = {source.data_type for source in sources}
             yield from self._loader.load(sources, self._options)
 
     def _why_load(self, data_type: DataType) -> str | None:
@@ -253,19 +256,18 @@ class _Round:
         return source
 
     def _retry_refused(self, data_type: DataType) -> Iterator[Event]:
+        self._context.give_verdicts(data_type)
         for gap in self._standing(data_type).gaps():
             if gap.cure is Cure.RETRY_REFUSED and gap.entry:
                 counts = retry_refused(self._context, data_type, gap.entry, self._options)
                 if counts.handled:
                     yield Finished(data_type, counts.handled, gap.entry.key, counts=counts, entry=gap.entry)
 
-    def _finish_indexes(self, data_type: DataType) -> Iterable[Event]:
-        """After a round that stored a dump, and was stopped or failed before it had built them all."""
-        has_dump = self._options.with_catalogue and self._standing(data_type).last_read
-        if has_dump and self._context.missing_indexes(data_type):
-            self._context.require_unlocked(data_type, self._options)
-            self._context.finish_tables(data_type, with_catalogue=True)
-        return ()
+    def _finish(self) -> Iterator[Event]:
+        """After a round that stored a dump, and was stopped or failed before it had finished its tables."""
+        return self._context.finish(
+            [each for each in self._data_types if each not in self._loaded], self._options
+        )
 
     def _prune(self, data_type: DataType) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""

@@ -1,0 +1,254 @@
+"""Filling a type for the first time: what would land all over a large index is appended, and sorted last.
+
+An entity's own row and its child rows go straight to their tables. Its links, its relationships and its copies
+of embedded entities wait in sorted runs, which are committed with it. In the end all types' runs are merged, a
+share at a time. That brings a relationship's two ends together, and writes each index from left to right.
+
+Whoever takes a type's lease merges any runs that it has before writing in another way, unless it goes on
+filling. Merging can be repeated, so it needs no record of how far it has come.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import msgspec
+
+from db import copies
+from db.connection import Connection, Database, one_value
+from db.errors import DUPLICATE_KEY, WriteFailed
+from db.lease import Lease
+from db.model.data_types import ALL_TYPES, DataType
+from db.model.envelopes import Copy
+from db.model.records import Listing, Record, RelationshipKey, link_lines, listing_lines
+from db.model.tables import LINKS, RELATIONSHIPS, RUNS, Table
+from db.tables import changes, relationships, runs
+from db.tables.bulk import copy_json_lines, select_from_json
+from db.tables.changes import ChangeKind, Log
+from db.tables.runs import Share
+
+Chore = Callable[[Database], None]
+
+_LINES_A_TRANSACTION = 20_000
+_LONGEST_SURELY_INDEXED = 2000
+# A line begins with its MBID, or with a relationship's two.
+_FIRST_MBID = slice(2, 38)
+_BOTH_MBIDS = slice(2, 77)
+# A relationship's line ends with its two listings, as in `,2,0]` and a line's end.
+_KEY, _LISTINGS = slice(None, -6), slice(-6, None)
+_PAIRS = [(source, target) for source in Listing for target in Listing]
+_AS_TEXT = {pair: b",%d,%d]\n" % pair for pair in _PAIRS}
+_TOGETHER = {
+    (_AS_TEXT[one], _AS_TEXT[other]): _AS_TEXT[max(one[0], other[0]), max(one[1], other[1])]
+    for one in _PAIRS
+    for other in _PAIRS
+}
+_WITH_ENDED = {
+    text: text[:-2] + (b",true]\n" if Listing.ENDED in pair else b",false]\n")
+    for pair, text in _AS_TEXT.items()
+}
+# Between the parts of a copy, and in place of their line ends. JSON has neither.
+_NEXT_PART, _NEXT_LINE = b"\x1f", b"\x1e"
+_decode_lines = msgspec.json.Decoder().decode_lines
+
+
+def defer_listed(connection: Connection, data_type: DataType, records: Sequence[Record]) -> bool:
+    """Their links and relationships. False if they must be written now, to learn whether they are refused."""
+    links = link_lines(records, data_type.entity).splitlines(keepends=True)
+    listings = listing_lines(records).splitlines(keepends=True)
+    if _may_be_too_long(links + listings) or _has_users_rules(connection, [LINKS, RELATIONSHIPS]):
+        return False
+    runs.add(connection, data_type, LINKS, links)
+    runs.add(connection, data_type, RELATIONSHIPS, listings)
+    return True
+
+
+def defer_copies(connection: Connection, host: DataType, held: Sequence[Copy], import_id: int) -> bool:
+    """The same for the copies in a host's lines."""
+    assert host.embedded
+    lines = []
+    for copy in held:
+        parts = (copy.row[:-1], b"%d" % import_id, copy.holder.encode(), copy.links, copy.relationships)
+        lines.append(_NEXT_PART.join(parts).replace(b"\n", _NEXT_LINE) + b"\n")
+    long_lines = [line for line in lines if len(line) > _LONGEST_SURELY_INDEXED]
+    if _may_be_too_long([part for line in long_lines for part in line.split(_NEXT_LINE)]):
+        return False
+    if b"\\u0000" in b"".join(lines) or _has_users_rules(
+        connection, [host.embedded.table, LINKS, RELATIONSHIPS]
+    ):
+        return False
+    runs.add(connection, host, host.embedded.table, lines)
+    return True
+
+
+def merge_runs(
+    database: Database, leases: Sequence[Lease], home: str, do: Callable[[list[Chore]], None]
+) -> None:
+    """Those of the leases' types. Merging copies makes more runs, so `COPY_RUNS` comes before `RUNS`."""
+    names = [lease.data_type.name for lease in leases]
+    with database.reading() as connection:
+        shares = runs.shares(connection, home, names)
+    if shares:
+        do([partial(_merge_share, leases=leases, share=share) for share in shares])
+        with _writing(database, leases) as connection:
+            runs.clear(connection, home, names)
+
+
+def merge_own_runs(database: Database, lease: Lease) -> None:
+    """For a writer of the core, which finds that a load was stopped before it had finished."""
+
+    def do(chores: list[Chore]) -> None:
+        for chore in chores:
+            chore(database)
+
+    merge_runs(database, [lease], RUNS, do)
+
+
+def _may_be_too_long(lines: list[bytes]) -> bool:
+    return max(map(len, lines), default=0) > _LONGEST_SURELY_INDEXED
+
+
+def _has_users_rules(connection: Connection, tables: list[Table]) -> bool:
+    """A row that one of those refuses must cost its own record, and so cannot wait."""
+    query = """
+        SELECT EXISTS (
+            SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND own IN (conrelid, confrelid)
+            UNION ALL SELECT FROM pg_trigger WHERE tgrelid = own AND NOT starts_with(tgname, 'ingest_')
+            UNION ALL SELECT FROM pg_index  -- our own keys are primary, or have four columns or more
+            WHERE indrelid = own AND indisunique AND NOT indisprimary AND indnkeyatts < 4
+        ) AS has_rule FROM unnest(%s::regclass[]) AS own ORDER BY 1 DESC LIMIT 1
+    """
+    return bool(one_value(connection, query, [list(map(str, tables))]))
+
+
+@contextmanager
+def _writing(database: Database, leases: Sequence[Lease]) -> Iterator[Connection]:
+    with database.writing([LINKS, RELATIONSHIPS], is_chore=True) as connection:
+        connection.execute("SET LOCAL enable_seqscan = off")
+        for lease in leases:
+            lease.require(connection)
+        yield connection
+
+
+def _merge_share(database: Database, leases: Sequence[Lease], share: Share) -> None:
+    data_types = [lease.data_type for lease in leases]
+    with database.reading() as connection:
+        lines = runs.read(connection, share, [each.name for each in data_types])
+        filled = changes.filled_entities(connection, data_types)
+    merge = {LINKS.name: _merge_links, RELATIONSHIPS.name: _merge_relationships}.get(share.table_name)
+    merge = merge or partial(_merge_copies, ALL_TYPES[share.table_name])
+
+    def commit(part: list[bytes], *, is_cautious: bool) -> None:
+        with _writing(database, leases) as connection:
+            log = Log(filled=filled)
+            merge(connection, part, log, is_cautious)
+            log.note_touched(connection)
+
+    for part in _parts(lines):
+        try:
+            commit(part, is_cautious=False)
+        except WriteFailed as failure:
+            if failure.signature.sqlstate != DUPLICATE_KEY:
+                raise
+            commit(part, is_cautious=True)  # another type's writer has just added one of these
+
+
+def _parts(lines: list[bytes]) -> Iterator[list[bytes]]:
+    """The lines of one relationship, or of one entity's copies, stay together."""
+    first = 0
+    while first < len(lines):
+        end = first + _LINES_A_TRANSACTION
+        while end < len(lines) and lines[end][_FIRST_MBID] == lines[end - 1][_FIRST_MBID]:
+            end += 1
+        yield lines[first:end]
+        first = end
+
+
+def _stored_keys(connection: Connection, table: Table, lines: list[bytes], key: str = "") -> set[bytes]:
+    """How the lines would begin of the rows that the table has among these. In a first load there are none."""
+    first_column = next(iter(table.columns))
+    rows = connection.execute(
+        f"SELECT DISTINCT {key or first_column} FROM {table} WHERE {first_column} BETWEEN %s::uuid AND %s::uuid",
+        [lines[0][_FIRST_MBID], lines[-1][_FIRST_MBID]],
+    )
+    return {text.encode() for (text,) in rows.fetchall()}
+
+
+def _copy_in(connection: Connection, table: Table, lines: list[bytes]) -> None:
+    copy_json_lines(connection, table, [b"".join(lines[at : at + 1000]) for at in range(0, len(lines), 1000)])
+
+
+def _merge_links(connection: Connection, lines: list[bytes], _log: Log, is_cautious: bool) -> None:
+    if not (is_cautious or _stored_keys(connection, LINKS, lines)):
+        _copy_in(connection, LINKS, lines)
+        return
+    connection.execute(
+        f"INSERT INTO {LINKS} ({', '.join(LINKS.columns)}) {select_from_json(LINKS.columns)} ON CONFLICT DO NOTHING",
+        [b"[%b]" % b",".join(lines)],
+    )
+
+
+def _merge_relationships(connection: Connection, lines: list[bytes], log: Log, is_cautious: bool) -> None:
+    listings: dict[bytes, bytes] = {}
+    for line in lines:
+        key, own = line[_KEY], line[_LISTINGS]
+        listings[key] = _TOGETHER[listings[key], own] if key in listings else own
+    rows = [key + _WITH_ENDED[both] for key, both in listings.items()]
+    stored = _stored_keys(connection, RELATIONSHIPS, lines, """source_mbid || '","' || target_mbid""")
+    new, known = rows, []
+    if is_cautious:
+        new, known = [], rows
+    elif stored:
+        new = [row for row in rows if row[_BOTH_MBIDS] not in stored]
+        known = [row for row in rows if row[_BOTH_MBIDS] in stored]
+
+    wanted_ends = log.wanted_ends(None)
+    _copy_in(connection, RELATIONSHIPS, new)
+    if wanted_ends:
+        log.touched |= relationships.ends_of(_decode_lines(b"".join(new)), wanted_ends)
+    sources, targets = {}, {}
+    for *parts, of_source, of_target, _ended in _decode_lines(b"".join(known)):
+        sources[RelationshipKey(*parts)] = Listing(of_source)
+        targets[RelationshipKey(*parts)] = Listing(of_target)
+    log.touched |= relationships.merge(connection, sources, targets, wanted_ends)
+
+
+def _merge_copies(data_type: DataType, connection: Connection, lines: list[bytes], log: Log, _: bool) -> None:
+    """Of a new entity's copies the first wins. What it lists goes into further runs."""
+    table = data_type.table_with_catalogue
+    stored = _stored_keys(connection, table, lines)  # we hold the leases of all who could add one
+    rows, links, listings, losers = [], [], [], []
+    known: dict[int, list[Copy]] = defaultdict(list)
+    last_mbid = winner = b""
+    for line in lines:
+        row, import_id, _holder, own_links, own_listings = line[:-1].split(_NEXT_PART)
+        mbid = row[_FIRST_MBID]
+        if mbid in stored:
+            known[int(import_id)].append(_as_copy(line))
+        elif mbid != last_mbid:
+            last_mbid, winner = mbid, row
+            rows.append(row + b"\n")
+            links.append(own_links)
+            listings.append(own_listings)
+        elif row != winner:
+            losers.append(_as_copy(line))
+
+    _copy_in(connection, table, rows)
+    runs.add(connection, data_type, LINKS, _restored(b"".join(links)).splitlines(keepends=True))
+    runs.add(connection, data_type, RELATIONSHIPS, _restored(b"".join(listings)).splitlines(keepends=True))
+    copies.note_rivals(connection, losers, None)
+    if log.wanted_ends(data_type.entity) is None:
+        log.note(connection, data_type, ChangeKind.ADDED, [row[_FIRST_MBID].decode() for row in rows])
+    for import_number, held in known.items():
+        copies.store(connection, data_type, held, copies.Offer(import_number), log)
+
+
+def _restored(part: bytes) -> bytes:
+    return part.replace(_NEXT_LINE, b"\n")
+
+
+def _as_copy(line: bytes) -> Copy:
+    row, _import_id, holder, links, listings = _restored(line[:-1]).split(_NEXT_PART)
+    digest = int(row[row.rindex(b",") + 1 : -1])
+    return Copy(row[_FIRST_MBID].decode(), holder.decode(), digest, row + b"\n", links, listings)

@@ -1,0 +1,83 @@
+"""Sorted runs: rows that wait in a first load, so that they can enter their table in the order of its key.
+
+A run is one batch's rows as JSON lines, each beginning with an MBID. It is cut into 256 buckets by that MBID's
+first byte, and PostgreSQL can read a slice of it without the rest. So some buckets of all runs are a share of
+the whole that fits in memory.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection
+from itertools import accumulate
+from typing import NamedTuple
+
+from db.connection import Connection
+from db.model.data_types import DataType
+from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, SCHEMA, Table
+
+_BUCKETS = 256
+_BUCKET_STARTS = [b'["%02x' % bucket for bucket in range(_BUCKETS)]
+_SHARE_BYTES = 6 * 2**20
+_RUNS_A_READ = 200
+
+
+class Share(NamedTuple):
+    table_name: str  # where its rows belong
+    buckets: range
+
+
+def home_of(table_name: str) -> str:
+    """Copies are kept apart, so that their space can be given back before the other rows need it."""
+    return RUNS if table_name in (LINKS.name, RELATIONSHIPS.name) else COPY_RUNS
+
+
+def add(connection: Connection, data_type: DataType, table: Table, lines: list[bytes]) -> None:
+    """Only the holder of that type's lease may merge them."""
+    if not lines:
+        return
+    lines.sort()
+    line_starts = [0, *accumulate(map(len, lines))]
+    offsets = [*(line_starts[bisect_left(lines, start)] for start in _BUCKET_STARTS), line_starts[-1]]
+    statement = (
+        f"COPY {home_of(table.name)} (data_type, table_name, offsets, lines) FROM STDIN (FORMAT binary)"
+    )
+    with connection.cursor().copy(statement) as copy:
+        copy.set_types(["text", "text", "integer[]", "bytea"])
+        copy.write_row((data_type.name, table.name, offsets, b"".join(lines)))
+
+
+def types_with(connection: Connection, home: str) -> set[str]:
+    return {name for (name,) in connection.execute(f"SELECT DISTINCT data_type FROM {home}")}
+
+
+def shares(connection: Connection, home: str, type_names: Collection[str]) -> list[Share]:
+    """The same buckets of different tables are next to each other, so that workers seldom share an index."""
+    sizes = connection.execute(
+        f"SELECT table_name, sum(length(lines)) FROM {home} WHERE data_type = ANY (%s) GROUP BY 1",
+        [list(type_names)],
+    )
+    found = []
+    for table_name, size in sizes:
+        step = max(_BUCKETS * _SHARE_BYTES // size, 1)
+        found += [Share(table_name, range(_BUCKETS)[at : at + step]) for at in range(0, _BUCKETS, step)]
+    return sorted(found, key=lambda share: share.buckets.start)
+
+
+def read(connection: Connection, share: Share, type_names: Collection[str]) -> list[bytes]:
+    """Its lines, sorted."""
+    first, end = f"offsets[{share.buckets.start + 1}]", f"offsets[{share.buckets.stop + 1}]"
+    query = f"""
+        SELECT substring(lines FROM {first} + 1 FOR {end} - {first}) FROM {home_of(share.table_name)}
+        WHERE table_name = %s AND data_type = ANY (%s) AND {first} < {end}
+    """
+    lines = []
+    parameters = [share.table_name, list(type_names)]
+    for (part,) in connection.cursor().stream(query, parameters, binary=True, size=_RUNS_A_READ):
+        lines += part.splitlines(keepends=True)
+    lines.sort()
+    return lines
+
+
+def clear(connection: Connection, home: str, type_names: Collection[str]) -> None:
+    """Deleting would write each of their pages to the WAL once more, so that is the last resort."""
+    connection.execute(f"SELECT {SCHEMA}.ingest_truncate_runs(%s, %s)", [home, list(type_names)])
+    connection.execute(f"DELETE FROM {home} WHERE data_type = ANY (%s)", [list(type_names)])

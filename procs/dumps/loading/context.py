@@ -1,0 +1,194 @@
+"""What an import works with, and the work on a type's tables that comes before and after it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from db import copies, filling, indexes
+from db.connection import Connection, Database
+from db.errors import Contention
+from db.imports import pruning, standing, verdicts
+from db.imports.standing import Standing
+from db.indexes import TableIndex
+from db.lease import Lease
+from db.model.data_types import ALL_TYPES, DataType
+from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
+from db.retrying import Retry
+from db.tables import runs
+from procs.dumps.errors import Busy
+from procs.dumps.events import Event, Failed, Notice
+from procs.dumps.loading.leases import Leases
+from procs.dumps.loading.reporting import Reporting
+from procs.dumps.loading.workers import Workers
+from procs.dumps.options import LoadOptions
+from procs.runtime.board import Dependency
+from procs.runtime.errors import Failure
+
+T = TypeVar("T")
+
+_LOCK_PATIENCE_SECONDS = 2
+
+
+@dataclass
+class Context:
+    """All but the connection is shared with the load's other threads."""
+
+    database: Database
+    workers: Workers
+    leases: Leases
+    reporting: Reporting
+
+    def read(self, query: Callable[[Connection], T], data_type: DataType | None = None) -> T:
+        def transaction() -> T:
+            with self.database.reading() as connection:
+                return query(connection)
+
+        return self.reporting.retrying(transaction, data_type)
+
+    def write(self, statements: Callable[[Connection], T], data_type: DataType | None = None) -> T:
+        def transaction() -> T:
+            with self.database.writing(is_chore=True) as connection:
+                return statements(connection)
+
+        return self.reporting.retrying(transaction, data_type)
+
+    def standing(self, data_type: DataType, *, with_catalogue: bool) -> Standing:
+        """Reads it, and shows it in the type's report."""
+        read = partial(standing.read, data_type=data_type, with_catalogue=with_catalogue)
+        current = self.read(read, data_type)
+        self.reporting.of(data_type).show(current)
+        self.reporting.of(data_type).reached(Dependency.DATABASE)
+        return current
+
+    def give_verdicts(self, data_type: DataType) -> None:
+        self.reporting.retrying(partial(verdicts.give_verdicts, self.database, data_type), data_type)
+
+    def require_unlocked(self, data_type: DataType, options: LoadOptions) -> None:
+        """Raises Busy if someone's lock would hold the type up, unless the options say to wait for that."""
+
+        def lock() -> None:
+            with self.database.writing([data_type.table, LINKS, RELATIONSHIPS]):
+                pass
+
+        def is_unlocked() -> bool:
+            with suppress(Contention):
+                Retry(Contention, _LOCK_PATIENCE_SECONDS).call(lock)
+                return True
+            return False
+
+        if not (options.waits_for_others or self.reporting.retrying(is_unlocked, data_type)):
+            raise Busy(f"{data_type.name}: another session holds a lock on its tables, so it comes later.")
+
+    @contextmanager
+    def taking(self, data_type: DataType, options: LoadOptions) -> Iterator[Lease]:
+        self.require_unlocked(data_type, options)
+        with self.leases.held(data_type, waits=options.waits_for_others) as lease:
+            yield lease
+
+    # Before an import.
+
+    def prepare_to_merge(self, lease: Lease, options: LoadOptions) -> None:
+        self.merge_runs([lease.data_type], options, lease)
+        if options.with_catalogue:
+            self.build_for_merging(lease.data_type)
+
+    def build_for_merging(self, data_type: DataType) -> None:
+        """The index is the host's, and must not slow that down while it is being filled."""
+        host = data_type.embedding and data_type.embedding.host
+        if not host or self.read(partial(standing.read, data_type=host, with_catalogue=True)).is_filled:
+            self.build(indexes.for_merging(data_type), data_type)
+
+    def merge_runs(
+        self, data_types: Iterable[DataType], options: LoadOptions, held: Lease | None = None
+    ) -> None:
+        """Those of these types and of the types that they embed. Leases are taken in one order."""
+        wanted = {each for data_type in data_types for each in (data_type, data_type.embedded) if each}
+        homes = [COPY_RUNS, RUNS] if options.with_catalogue else [RUNS]
+        hosts = self.read(partial(runs.types_with, home=COPY_RUNS)) if COPY_RUNS in homes else set()
+        names = self.read(partial(runs.types_with, home=RUNS)) | hosts
+        names |= {each.embedded.name for each in wanted if each.embedded and each.name in hosts}
+        with ExitStack() as cleanup:
+            leases = [
+                held
+                if held and held.data_type is each
+                else cleanup.enter_context(self._taking_again(each, options))
+                for each in ALL_TYPES.values()
+                if each in wanted and each.name in names
+            ]
+            do = partial(self.workers.do_chores, data_type=None)
+            for home in homes if leases else ():
+                self.reporting.retrying(partial(filling.merge_runs, self.database, leases, home, do))
+
+    def _taking_again(self, data_type: DataType, options: LoadOptions) -> AbstractContextManager[Lease]:
+        return self.leases.held(data_type, waits=options.waits_for_others)
+
+    # After it.
+
+    def finish_own_tables(self, data_type: DataType, options: LoadOptions) -> None:
+        """This need not wait for the other types."""
+        if options.with_catalogue:
+            self.build(indexes.of_own_tables(data_type), data_type)
+        children = data_type.child_tables if options.with_catalogue else ()
+        self._analyze([data_type.table, *children], data_type)
+
+    def finish(self, data_types: Sequence[DataType], options: LoadOptions) -> Iterator[Event]:
+        """All that is left when these types have been read. Any later load or sync can do it instead."""
+        standings = [self.standing(each, with_catalogue=options.with_catalogue) for each in data_types]
+        try:
+            self.merge_runs(data_types, options)
+            for embedded in {each.copied for each in data_types if each.copied and options.with_catalogue}:
+                yield from self._settle(embedded)
+        except Failure as failure:
+            for each in standings:
+                if each.unfinished or each.data_type.copied:
+                    yield Failed(failure, each.data_type)
+            return
+        to_index = [
+            each.data_type for each in standings if options.with_catalogue and not each.is_half_filled
+        ]
+        with suppress(Failure):  # side by side first; a type whose index fails is told so below
+            if options.waits_for_others or any(each.unfinished for each in standings):
+                self.build([index for each in to_index for index in indexes.of_type(each)], None)
+        for current in standings:
+            try:
+                self._finish_type(current, options, builds=current.data_type in to_index)
+            except Failure as failure:
+                yield Failed(failure, current.data_type)
+
+    def build(self, wanted: Iterable[TableIndex], data_type: DataType | None) -> None:
+        chores = [partial(indexes.build, wanted=[index]) for index in self._missing(wanted, data_type)]
+        self.workers.do_chores(chores, data_type)
+
+    def _finish_type(self, current: Standing, options: LoadOptions, *, builds: bool) -> None:
+        data_type = current.data_type
+        missing = self._missing(indexes.of_type(data_type), data_type) if builds else []
+        if not (missing or current.unfinished):
+            return
+        self.require_unlocked(data_type, options)
+        self.build(missing, data_type)
+        self._analyze(
+            [*data_type.tables(with_catalogue=options.with_catalogue), LINKS, RELATIONSHIPS], data_type
+        )
+        if current.unfinished:
+            self.write(
+                partial(standing.note_finished, data_type=data_type, import_id=current.unfinished), data_type
+            )
+        self.standing(data_type, with_catalogue=options.with_catalogue)
+
+    def _settle(self, embedded: DataType) -> Iterator[Event]:
+        while self.write(partial(copies.settle_some, data_type=embedded)):
+            pass
+        outcome = self.reporting.retrying(partial(pruning.remove_unheld, self.database, embedded))
+        if outcome.problem:
+            yield Notice(f"{embedded.name}: {outcome.problem}")
+
+    def _missing(self, wanted: Iterable[TableIndex], data_type: DataType | None) -> list[TableIndex]:
+        return self.reporting.retrying(partial(indexes.missing, self.database, list(wanted)), data_type)
+
+    def _analyze(self, tables: list[Table], data_type: DataType) -> None:
+        stale = self.reporting.retrying(
+            partial(indexes.with_stale_statistics, self.database, tables), data_type
+        )
+        self.workers.do_chores([partial(indexes.analyze, table=table) for table in stale], data_type)
