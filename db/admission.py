@@ -48,6 +48,14 @@ class Change(Struct, gc=False, eq=False):
         catalogue = self.envelope.catalogue
         return catalogue is None or catalogue.digest == self.stored.catalogue_digest
 
+    @property
+    def is_stored(self) -> bool:
+        catalogue = self.envelope.catalogue
+        has_same_copies = catalogue is None or catalogue.copies_digest == self.stored.copies_digest
+        return (
+            self.content_digest == self.stored.content_digest and self.has_same_catalogue and has_same_copies
+        )
+
 
 @dataclass
 class Admission:
@@ -174,7 +182,7 @@ def _find_changes(
             if change.envelope.refusal:
                 continue
             change.content_digest = digest_content(change.envelope)
-            if change.content_digest == change.stored.content_digest and change.has_same_catalogue:
+            if change.is_stored:
                 continue
         found.append(change)
     return found

@@ -1,7 +1,7 @@
-"""Entities that many lines can hold: a recording is on any number of releases, and may have a line of its own.
+"""Entities that many lines can hold: a recording is on any number of releases, and may have its own line.
 
-It has one row, which is one of its *copies*, for as long as some line holds it. A copy that has changed wins at
-once, unless a newer dump upholds the stored one. Each holder whose copy differs from the row is noted as a
+It has one row, which is one of its *copies*, for as long as some line holds it. A copy that has changed wins
+at once, unless a newer dump upholds the stored one. Each holder whose copy differs from the row is noted as a
 *rival*, and its line never passes for unchanged. So it offers that copy with each dump. When a dump has been
 read, an offer wins if no line of that dump upheld the stored copy.
 
@@ -57,7 +57,8 @@ def store(
     mbids = {copy.mbid for copy in offered}
     stored = _look_up(connection, data_type, mbids)
     rows = connection.execute(
-        f"SELECT mbid, holder, digest FROM {RIVALS} WHERE mbid = ANY (%s::uuid[])", [array(mbids)]
+        f"SELECT mbid, holder, digest FROM {RIVALS} WHERE holder = ANY (%s::uuid[])",
+        [array({copy.holder for copy in offered})],
     )
     lost_before = {Holding(mbid, holder): digest for mbid, holder, digest in rows}
 
@@ -79,9 +80,8 @@ def store(
         mbid: copy.digest for mbid, copy in winners.items()
     }
     note_rivals(connection, [copy for copy in offered if copy.digest != digests[copy.mbid]], offer.import_id)
-    if lost_before or challengers:
-        agreeing = [Holding(copy.mbid, copy.holder) for copy in offered if copy.digest == digests[copy.mbid]]
-        _forget_rivals(connection, agreeing)
+    agreeing = {Holding(copy.mbid, copy.holder) for copy in offered if copy.digest == digests[copy.mbid]}
+    _forget_rivals(connection, [each for each in agreeing if each in lost_before or each.mbid in challengers])
     if own_lines := [copy.mbid for copy in offered if copy.holder == copy.mbid]:
         connection.execute(
             f"UPDATE {data_type.table} SET has_line = true WHERE mbid = ANY (%s::uuid[]) AND NOT has_line",
@@ -140,7 +140,8 @@ def settle_some(connection: Connection, data_type: DataType) -> bool:
         f"""
         SELECT import_id, copy FROM {RIVALS} WHERE import_id = (
             SELECT max(import_id) FROM {RIVALS}
-            WHERE import_id IS NOT NULL AND import_id NOT IN (SELECT id FROM {IMPORTS} WHERE state = 'running')
+            WHERE import_id IS NOT NULL
+                AND import_id NOT IN (SELECT id FROM {IMPORTS} WHERE state = 'running')
         ) LIMIT {_OFFERS_A_TRANSACTION}
         """,
         binary=True,
@@ -198,6 +199,8 @@ def _upheld(
 
 
 def _forget_rivals(connection: Connection, holdings: Collection[Holding]) -> None:
+    if not holdings:
+        return
     connection.execute(
         f"DELETE FROM {RIVALS} WHERE (mbid, holder) IN (SELECT * FROM unnest(%s::uuid[], %s::uuid[]))",
         [array(each.mbid for each in holdings), array(each.holder for each in holdings)],

@@ -57,8 +57,8 @@ def _with_own_row(connection: Connection, table: Table) -> bool:
     """A user's rules may refuse a made-up row, but hardly this one. False if the table has none."""
     columns = ", ".join(table.columns)
     statement = (
-        f"WITH old AS (DELETE FROM {table} WHERE ctid = (SELECT ctid FROM {table} LIMIT 1) RETURNING {columns})"
-        f" INSERT INTO {table} ({columns}) SELECT * FROM old"
+        f"WITH old AS (DELETE FROM {table} WHERE ctid = (SELECT ctid FROM {table} LIMIT 1)"
+        f" RETURNING {columns}) INSERT INTO {table} ({columns}) SELECT * FROM old"
     )
     return bool(_touch(connection, table, statement))
 

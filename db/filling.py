@@ -1,8 +1,8 @@
 """Filling a type for the first time: what would land all over a large index is appended, and sorted last.
 
-An entity's own row and its child rows go straight to their tables. Its links, its relationships and its copies
-of embedded entities wait in sorted runs, which are committed with it. In the end all types' runs are merged, a
-share at a time. That brings a relationship's two ends together, and writes each index from left to right.
+An entity's own row and its child rows go straight to their tables. Its links, its relationships and its
+copies of embedded entities wait in sorted runs, which are committed with it. In the end all types' runs are
+merged, a share at a time. That brings a relationship's two ends together, and fills the keys in their order.
 
 Whoever takes a type's lease merges any runs that it has before writing in another way, unless it goes on
 filling. Merging can be repeated, so it needs no record of how far it has come.
@@ -50,6 +50,7 @@ _WITH_ENDED = {
 }
 # Between the parts of a copy, and in place of their line ends. JSON has neither.
 _NEXT_PART, _NEXT_LINE = b"\x1f", b"\x1e"
+_AS_BEFORE = b"~\x1f"
 _decode_lines = msgspec.json.Decoder().decode_lines
 
 
@@ -67,10 +68,13 @@ def defer_listed(connection: Connection, data_type: DataType, records: Sequence[
 def defer_copies(connection: Connection, host: DataType, held: Sequence[Copy], import_id: int) -> bool:
     """The same for the copies in a host's lines."""
     assert host.embedded
-    lines = []
+    lines, seen = [], set()
     for copy in held:
-        parts = (copy.row[:-1], b"%d" % import_id, copy.holder.encode(), copy.links, copy.relationships)
-        lines.append(_NEXT_PART.join(parts).replace(b"\n", _NEXT_LINE) + b"\n")
+        # It sorts after the first with that digest, so what it lists need not be stored again.
+        listed = _AS_BEFORE if copy.digest in seen else b"%b\x1f%b" % (copy.links, copy.relationships)
+        seen.add(copy.digest)
+        line = b"%b\x1f%b\x1f%d\x1f%b" % (copy.row[:-1], listed, import_id, copy.holder.encode())
+        lines.append(line.replace(b"\n", _NEXT_LINE) + b"\n")
     long_lines = [line for line in lines if len(line) > _LONGEST_SURELY_INDEXED]
     if _may_be_too_long([part for line in long_lines for part in line.split(_NEXT_LINE)]):
         return False
@@ -166,10 +170,11 @@ def _parts(lines: list[bytes]) -> Iterator[list[bytes]]:
 
 
 def _stored_keys(connection: Connection, table: Table, lines: list[bytes], key: str = "") -> set[bytes]:
-    """How the lines would begin of the rows that the table has among these. In a first load there are none."""
+    """Those that the table has within these lines' range, spelled as a line begins. Mostly there are none."""
     first_column = next(iter(table.columns))
     rows = connection.execute(
-        f"SELECT DISTINCT {key or first_column} FROM {table} WHERE {first_column} BETWEEN %s::uuid AND %s::uuid",
+        f"SELECT DISTINCT {key or first_column} FROM {table}"
+        f" WHERE {first_column} BETWEEN %s::uuid AND %s::uuid",
         [lines[0][_FIRST_MBID], lines[-1][_FIRST_MBID]],
     )
     return {text.encode() for (text,) in rows.fetchall()}
@@ -180,13 +185,24 @@ def _copy_in(connection: Connection, table: Table, lines: list[bytes]) -> None:
 
 
 def _merge_links(connection: Connection, lines: list[bytes], _log: Log, is_cautious: bool) -> None:
-    if not (is_cautious or _stored_keys(connection, LINKS, lines)):
-        _copy_in(connection, LINKS, lines)
-        return
-    connection.execute(
-        f"INSERT INTO {LINKS} ({', '.join(LINKS.columns)}) {select_from_json(LINKS.columns)} ON CONFLICT DO NOTHING",
-        [b"[%b]" % b",".join(lines)],
+    new, known = _new_and_known(
+        lines, _FIRST_MBID, None if is_cautious else _stored_keys(connection, LINKS, lines)
     )
+    _copy_in(connection, LINKS, new)
+    if known:
+        statement = f"INSERT INTO {LINKS} ({', '.join(LINKS.columns)}) {select_from_json(LINKS.columns)}"
+        connection.execute(f"{statement} ON CONFLICT DO NOTHING", [b"[%b]" % b",".join(known)])
+
+
+def _new_and_known(
+    lines: list[bytes], key: slice, stored: set[bytes] | None
+) -> tuple[list[bytes], list[bytes]]:
+    """If it is not known which are stored, any may be."""
+    if stored is None:
+        return [], lines
+    return [line for line in lines if line[key] not in stored], [
+        line for line in lines if line[key] in stored
+    ]
 
 
 def _merge_relationships(connection: Connection, lines: list[bytes], log: Log, is_cautious: bool) -> None:
@@ -196,12 +212,7 @@ def _merge_relationships(connection: Connection, lines: list[bytes], log: Log, i
         listings[key] = _TOGETHER[listings[key], own] if key in listings else own
     rows = [key + _WITH_ENDED[both] for key, both in listings.items()]
     stored = _stored_keys(connection, RELATIONSHIPS, lines, """source_mbid || '","' || target_mbid""")
-    new, known = rows, []
-    if is_cautious:
-        new, known = [], rows
-    elif stored:
-        new = [row for row in rows if row[_BOTH_MBIDS] not in stored]
-        known = [row for row in rows if row[_BOTH_MBIDS] in stored]
+    new, known = _new_and_known(rows, _BOTH_MBIDS, None if is_cautious else stored)
 
     wanted_ends = log.wanted_ends(None)
     _copy_in(connection, RELATIONSHIPS, new)
@@ -220,19 +231,21 @@ def _merge_copies(data_type: DataType, connection: Connection, lines: list[bytes
     stored = _stored_keys(connection, table, lines)  # we hold the leases of all who could add one
     rows, links, listings, losers = [], [], [], []
     known: dict[int, list[Copy]] = defaultdict(list)
-    last_mbid = winner = b""
+    last_mbid = winner = own_links = own_listings = b""
     for line in lines:
-        row, import_id, _holder, own_links, own_listings = line[:-1].split(_NEXT_PART)
+        row, first_links, first_listings, import_id, holder = line[:-1].split(_NEXT_PART)
+        if first_links != _AS_BEFORE[:1]:
+            own_links, own_listings = first_links, first_listings
         mbid = row[_FIRST_MBID]
         if mbid in stored:
-            known[int(import_id)].append(_as_copy(line))
+            known[int(import_id)].append(_as_copy(row, holder, own_links, own_listings))
         elif mbid != last_mbid:
             last_mbid, winner = mbid, row
             rows.append(row + b"\n")
             links.append(own_links)
             listings.append(own_listings)
         elif row != winner:
-            losers.append(_as_copy(line))
+            losers.append(_as_copy(row, holder, own_links, own_listings))
 
     _copy_in(connection, table, rows)
     runs.add(connection, data_type, LINKS, _restored(b"".join(links)).splitlines(keepends=True))
@@ -248,7 +261,8 @@ def _restored(part: bytes) -> bytes:
     return part.replace(_NEXT_LINE, b"\n")
 
 
-def _as_copy(line: bytes) -> Copy:
-    row, _import_id, holder, links, listings = _restored(line[:-1]).split(_NEXT_PART)
+def _as_copy(row: bytes, holder: bytes, links: bytes, listings: bytes) -> Copy:
     digest = int(row[row.rindex(b",") + 1 : -1])
-    return Copy(row[_FIRST_MBID].decode(), holder.decode(), digest, row + b"\n", links, listings)
+    return Copy(
+        row[_FIRST_MBID].decode(), holder.decode(), digest, row + b"\n", _restored(links), _restored(listings)
+    )

@@ -152,6 +152,7 @@ def take(connection: Connection, ids: Sequence[int]) -> int:
 
 def forget_kept(connection: Connection, data_type: DataType, wanted_imports: Iterable[int]) -> None:
     connection.execute(
-        f"DELETE FROM {HELD} WHERE data_type = %s AND import_id IS NOT NULL AND import_id <> ALL (%s::bigint[])",
+        f"DELETE FROM {HELD} WHERE data_type = %s"
+        " AND import_id IS NOT NULL AND import_id <> ALL (%s::bigint[])",
         [data_type.name, array(map(str, wanted_imports))],
     )

@@ -130,7 +130,8 @@ class Lease:
         """The same within a transaction that has begun."""
         # The second statement sees any claim that the first had to wait for.
         cursor = connection.execute(
-            f"SELECT pg_advisory_xact_lock_shared({_keys(_Lock.WRITING, self.data_type)}); {self._is_held_query}"
+            f"SELECT pg_advisory_xact_lock_shared({_keys(_Lock.WRITING, self.data_type)});"
+            f" {self._is_held_query}"
         )
         cursor.nextset()
         if not cursor.fetchall():

@@ -146,7 +146,8 @@ def _ages(connection: Connection, data_type: DataType, import_id: int) -> tuple[
     rows = connection.execute(
         f"""
         SELECT id, dump_version::text FROM {IMPORTS} AS import WHERE id = %s OR (
-            data_type IN (%s, %s) AND has_catalogue AND EXISTS (SELECT FROM {SIGHTINGS} WHERE import_id = import.id)
+            data_type IN (%s, %s) AND has_catalogue
+            AND EXISTS (SELECT FROM {SIGHTINGS} WHERE import_id = import.id)
         )
         """,
         [import_id, data_type.name, data_type.embedding.host.name],
@@ -171,8 +172,9 @@ def imports_as_new_as(connection: Connection, data_type: DataType, import_id: in
 def seen_by(connection: Connection, imports: Collection[int], mbids: Collection[str]) -> set[str]:
     rows = connection.execute(
         f"""
-        SELECT mbid FROM (SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = ANY (%s::bigint[])) AS seen
-        WHERE mbid = ANY (%s::uuid[])
+        SELECT mbid FROM (
+            SELECT unnest(mbids) AS mbid FROM {SIGHTINGS} WHERE import_id = ANY (%s::bigint[])
+        ) AS seen WHERE mbid = ANY (%s::uuid[])
         """,
         [array(map(str, imports)), array(mbids)],
     )

@@ -101,7 +101,8 @@ def _delete(database: Database, table: str, is_orphan: str, places: Sequence[str
         among = [array(f'"{place}"' for place in places)]
         connection.execute(f"SELECT FROM {table} WHERE ctid = ANY (%s::tid[]) FOR UPDATE", among)
         rows = connection.execute(
-            f"DELETE FROM {table} AS child WHERE ctid = ANY (%s::tid[]) AND {is_orphan} RETURNING {_entities_in(table)}",
+            f"DELETE FROM {table} AS child WHERE ctid = ANY (%s::tid[]) AND {is_orphan}"
+            f" RETURNING {_entities_in(table)}",
             among,
         )
         touched = {Entity(*pair) for kinds, mbids in rows for pair in zip(kinds, mbids, strict=True)}

@@ -79,11 +79,17 @@ def stored_types(connection: Connection) -> list[DataType]:
     return list(possible_types(with_catalogue=has_catalogue(connection)).values())
 
 
+def why_not_latest(connection: Connection) -> str | None:
+    parts = [CORE, CATALOGUE] if has_catalogue(connection) else [CORE]
+    if any(current_version(connection, part) < part.latest_version for part in parts):
+        return "The schema is not up to date: run `brainztableinator migrate`."
+    return None
+
+
 def require_latest(database: Database) -> None:
     with database.reading() as connection:
-        parts = [CORE, CATALOGUE] if has_catalogue(connection) else [CORE]
-        if any(current_version(connection, part) < part.latest_version for part in parts):
-            raise IncompatibleDatabase("The schema is not up to date: run `brainztableinator migrate`.")
+        if reason := why_not_latest(connection):
+            raise IncompatibleDatabase(reason)
 
 
 def bring_up_to_date(database: Database, say: Callable[[str], None], *, with_catalogue: bool) -> list[str]:
@@ -236,9 +242,11 @@ def _add_comments(connection: Connection) -> None:
     own_names = list(comments if has_catalogue(connection) else _core_tables())
     rows = connection.execute(
         """
-        SELECT relname::text, attname::text, obj_description(attrelid, 'pg_class'), col_description(attrelid, attnum)
+        SELECT relname::text, attname::text,
+            obj_description(attrelid, 'pg_class'), col_description(attrelid, attnum)
         FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped
-        WHERE relnamespace = %s::regnamespace AND relname = ANY (%s) AND pg_has_role(relowner, 'USAGE')
+        WHERE relnamespace = %s::regnamespace AND relname = ANY (%s) AND relkind = 'r'
+            AND pg_has_role(relowner, 'USAGE')
         """,
         [SCHEMA, own_names],
     )

@@ -10,8 +10,7 @@ import msgspec
 from db.connection import Connection, Database, one_value
 from db.imports import standing
 from db.model.data_types import DataType
-from db.model.digests import digest
-from db.model.records import Listing, Record, listed_lines
+from db.model.records import Listed, Listing, Record
 from db.model.tables import LINKS, RELATIONSHIPS
 from db.retrying import retrying_contention
 from db.tables import links, relationships
@@ -82,7 +81,8 @@ def _verify_copies(database: Database, data_type: DataType, *, repair: bool) -> 
     with database.reading() as connection:
         rows = connection.execute(
             f"SELECT DISTINCT {column} FROM {host} AS host WHERE {column} IS NOT NULL"
-            f" AND NOT EXISTS (SELECT FROM {data_type.table} WHERE mbid = host.{column}) LIMIT {_MOST_MISSING}"
+            f" AND NOT EXISTS (SELECT FROM {data_type.table} WHERE mbid = host.{column})"
+            f" LIMIT {_MOST_MISSING}"
         )
         page = Page(0, {Difference.DAMAGED: {mbid for (mbid,) in rows}})
     last = None
@@ -122,10 +122,7 @@ def _listed_digests(
             listing = Listing(row.own or 0)
             if row.agrees_with(listing):
                 end.listings(records[end.mbid(row.key)])[row.key] = listing is Listing.ENDED
-    return {
-        mbid: [digest(lines) if lines else None for lines in listed_lines(record, data_type.entity)]
-        for mbid, record in records.items()
-    }
+    return {mbid: list(Listed.by(record, data_type.entity).digests) for mbid, record in records.items()}
 
 
 def _compare(connection: Connection, data_type: DataType, mbids: Sequence[str]) -> Page:

@@ -18,7 +18,9 @@ _COUNTED = ("inserted", "updated", "unchanged", "outdated", "dead_lettered")
 AS_JSON = f"""to_jsonb(import) || jsonb_build_object(
     'started_at', extract(epoch FROM started_at),
     'completed_at', extract(epoch FROM completed_at),
-    'kept', (SELECT count(*) FROM {HELD} WHERE dead_lettered > 0 AND import_id = import.id AND purpose = 'kept')
+    'kept', (
+        SELECT count(*) FROM {HELD} WHERE dead_lettered > 0 AND import_id = import.id AND purpose = 'kept'
+    )
 )"""
 _decode = msgspec.json.Decoder(Import).decode
 

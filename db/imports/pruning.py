@@ -64,6 +64,7 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     with database.reading() as connection:
         current = standing.read(connection, data_type)
         judged, refusal = current.last_full, current.why_not_prune
+        refusal = refusal or schema.why_not_latest(connection)  # the service migrates only the core
         if judged is None and not has_rows(connection, data_type.table):
             return Plan(data_type)
         if judged is None or refusal:
@@ -125,7 +126,10 @@ def remove(
 def remove_unheld(database: Database, data_type: DataType) -> Removal:
     """For an embedded type: the entities that have lost their last holder, unless one may yet come."""
     outcome = Removal()
-    query = f"SELECT mbid FROM {LOOSE} WHERE %(last)s::uuid IS NULL OR mbid > %(last)s ORDER BY 1 LIMIT {_BATCH_SIZE}"
+    query = f"""
+        SELECT mbid FROM {LOOSE} WHERE %(last)s::uuid IS NULL OR mbid > %(last)s
+        ORDER BY mbid LIMIT {_BATCH_SIZE}
+    """
     last = None
     while True:
         with database.reading() as connection:

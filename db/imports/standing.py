@@ -50,7 +50,8 @@ _QUERY = f"""
         ),
         'damaged_tables', (SELECT jsonb_agg(DISTINCT table_name) FROM {DAMAGE} WHERE data_type = %(type)s),
         'has_runs', EXISTS (SELECT FROM {RUNS} WHERE data_type = %(type)s),
-        'newest_dump', newest_dump, 'is_mirrored', mirror IS NOT NULL, 'filled', filled, 'unfinished', unfinished
+        'newest_dump', newest_dump, 'is_mirrored', mirror IS NOT NULL,
+        'filled', filled, 'unfinished', unfinished
     ))::text
     FROM (SELECT) AS one LEFT JOIN {TYPES} ON data_type = %(type)s
 """
@@ -395,7 +396,8 @@ def note_filled(connection: Connection, data_type: DataType, unless_finishing: I
             SELECT CASE WHEN bool_or(has_catalogue) THEN '{Part.CATALOGUE}' ELSE '{Part.CORE}' END
             FROM {IMPORTS} WHERE data_type = %(type)s AND state = ANY (%(full)s::text[]) HAVING count(*) > 0
         ) AS full_imports (part)
-        WHERE data_type = %(type)s AND (filled IN (part, '{Part.CATALOGUE}') OR unfinished = %(import)s) IS NOT TRUE
+        WHERE data_type = %(type)s
+            AND (filled IN (part, '{Part.CATALOGUE}') OR unfinished = %(import)s) IS NOT TRUE
         """,
         {
             "type": data_type.name,

@@ -17,7 +17,7 @@ from db.model.tables import Table
 CATALOGUE_VERSION = 2
 
 Row = tuple[Any, ...]
-# A first load builds indexes and merges rows last, so what PostgreSQL would refuse then is refused beforehand.
+# A first load merges and indexes rows last, so what PostgreSQL would refuse then is refused beforehand.
 IndexedText = Annotated[str, Meta(max_length=600)]
 Integer = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 # The keys of a line that something needs, with their types. A key's hyphens are written as underscores.

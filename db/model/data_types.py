@@ -122,6 +122,8 @@ class DataType:
         """As a dump's line fills it."""
         catalogue = {name: kind for each in self.catalogue_columns for name, kind in each.sql_types.items()}
         own = {"catalogue_digest": "bigint", "catalogue_version": "smallint"}
+        if self.embedded:
+            own["copies_digest"] = "bigint"
         if self.embedding:
             own = dict.fromkeys(("links_digest", "relationships_digest", "digest"), "bigint")
         return Table(self.table.name, {**self.table.columns, **catalogue, **own})

@@ -73,6 +73,7 @@ class CatalogueEntry(Struct, gc=False):
     values: tuple[Any, ...]  # those of `DataType.catalogue_columns`
     child_rows: list[bytes]  # from `encode_rows`, for each of `DataType.child_tables`
     copies: list[Copy]
+    copies_digest: int | None  # only if they are of other entities
 
 
 class Envelope(Struct, gc=False, eq=False):

@@ -47,8 +47,10 @@ class Checkpoint(Struct, frozen=True):
     records: int = 0
     bad_lines: int = 0
     unreadable: int = 0
-    block: BlockPlace | None = None  # a block that begins no later, if one can be gone to
-    block_offset: int = 0  # of that block's first byte in the lines
+    # Of the last block that had been read: where it is in the lines, and the file's hash up to its end.
+    block_offset: int = 0
+    hash_so_far: str | None = None
+    block: BlockPlace | None = None  # if the offset is within it, and it can be unpacked by itself
     source: str = ""
     is_rewrite: bool = False
 

@@ -5,13 +5,14 @@ from enum import IntEnum
 from functools import cache
 from operator import attrgetter
 from sys import intern
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from db.model.data_types import DataType
+from db.model.digests import digest
 from db.model.envelopes import BadMessage, CatalogueEntry, is_mbid
 from db.model.messages import (
     HEAD,
@@ -192,9 +193,20 @@ def record_from_lines(mbid: str, links: bytes, listings: bytes) -> Record:
     return record
 
 
-def listed_lines(record: Record, entity: str) -> tuple[bytes, bytes]:
-    """Both, in one order: that of a dump can change, and is not stored."""
-    return _in_order(link_lines([record], entity)), _in_order(listing_lines([record]))
+class Listed(NamedTuple):
+    """Both kinds of lines, in one order: that of a dump can change, and is not stored."""
+
+    links: bytes
+    relationships: bytes
+    digests: tuple[int | None, int | None]
+
+    @classmethod
+    def by(cls, record: Record, entity: str) -> "Listed":
+        links = _in_order(link_lines([record], entity)) if record.links else b""
+        listings = _in_order(listing_lines([record]))
+        return cls(
+            links, listings, (digest(links) if links else None, digest(listings) if listings else None)
+        )
 
 
 def _in_order(lines: bytes) -> bytes:

@@ -47,7 +47,8 @@ class Log:
             return
         self._listed.update([Entity(data_type.entity, mbid) for mbid in mbids])
         connection.execute(
-            f"INSERT INTO {CHANGES} (import_id, entity_type, change, mbid) SELECT %s, %s, %s, unnest(%s::uuid[])",
+            f"INSERT INTO {CHANGES} (import_id, entity_type, change, mbid)"
+            " SELECT %s, %s, %s, unnest(%s::uuid[])",
             [self.import_id, data_type.entity, change.value, array(mbids)],
         )
 
@@ -56,7 +57,8 @@ class Log:
         if unlisted := self.touched - self._listed:
             ends = select_from_json({"entity_type": "text", "mbid": "uuid"})
             connection.execute(
-                f"INSERT INTO {CHANGES} (import_id, change, entity_type, mbid) SELECT %s, %s, * FROM ({ends}) AS e",
+                f"INSERT INTO {CHANGES} (import_id, change, entity_type, mbid)"
+                f" SELECT %s, %s, * FROM ({ends}) AS touched",
                 [self.import_id, ChangeKind.CHANGED.value, msgspec.json.encode(list(map(tuple, unlisted)))],
             )
 
@@ -80,7 +82,8 @@ def expire(connection: Connection) -> None:
     connection.execute(
         f"""
         DELETE FROM {CHANGES} WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM {CHANGES} WHERE changed_at < now() - make_interval(days => %s) FOR UPDATE SKIP LOCKED
+            SELECT ctid FROM {CHANGES} WHERE changed_at < now() - make_interval(days => %s)
+            FOR UPDATE SKIP LOCKED
         ))
         """,
         [KEPT_DAYS],

@@ -26,6 +26,7 @@ class Stored(NamedTuple):
     has_row: bool
     content_digest: int | None = None  # None if the row's hashes do not settle the matter
     catalogue_digest: int | None = None  # None if it has had no line yet, or that was not asked
+    copies_digest: int | None = None
 
 
 ABSENT = Stored(has_row=False)
@@ -49,7 +50,8 @@ def look_up(
         f"""
         SELECT incoming.mbid, stored.mbid IS NOT NULL,
             CASE WHEN {is_trusted} THEN stored.content_digest END,
-            {"stored.catalogue_digest" if with_catalogue else "NULL"}
+            {"stored.catalogue_digest" if with_catalogue else "NULL"},
+            {"stored.copies_digest" if with_catalogue and data_type.embedded else "NULL"}
         FROM unnest(%s::uuid[], %s::bigint[]) AS incoming (mbid, digest)
         LEFT JOIN LATERAL (  -- the LIMIT keeps this an index lookup whatever the statistics say
             SELECT * FROM {data_type.table} WHERE mbid = incoming.mbid LIMIT 1
@@ -59,8 +61,7 @@ def look_up(
         [array([each.mbid or "" for each in envelopes]), array([str(each.digest) for each in envelopes])],
     )
     return {
-        mbid: Stored(has_row, content_digest, catalogue_digest) if has_row else ABSENT
-        for mbid, has_row, content_digest, catalogue_digest in rows.fetchall()
+        mbid: Stored(has_row, *digests) if has_row else ABSENT for mbid, has_row, *digests in rows.fetchall()
     }
 
 
@@ -93,6 +94,8 @@ def upsert(
     if records[0].catalogue:
         other_catalogue = "stored.catalogue_digest IS DISTINCT FROM excluded.catalogue_digest"
         differs += f" OR {other_catalogue}"
+        if data_type.embedded:
+            differs += " OR stored.copies_digest IS DISTINCT FROM excluded.copies_digest"
         is_news += f" OR ({other_catalogue} AND NOT ({upgrading.is_of_version_1(data_type)}))"
     assignments = ", ".join(f"{name} = excluded.{name}" for name in table.columns if name != "mbid")
     for selection, parameters in _selections(table, records):
@@ -177,5 +180,7 @@ def _read_data(
 def _row(record: Record, data: object) -> tuple[Any, ...]:
     row = (record.mbid, *record.values, record.digest, record.content_digest, MAPPING_VERSION, data)
     if catalogue := record.catalogue:
-        return (*row, *catalogue.values, catalogue.digest, CATALOGUE_VERSION)
+        row = (*row, *catalogue.values, catalogue.digest, CATALOGUE_VERSION)
+        if catalogue.copies_digest is not None:
+            row += (catalogue.copies_digest,)
     return row

@@ -195,7 +195,8 @@ _MERGE = f"""
         {_STRONGEST} < {Listing.CURRENT} OR (ended AND {_STRONGEST} < {Listing.ENDED}) AS needs_more,
         CASE WHEN (ARRAY[source_entity_type, target_entity_type] && %s::text[]) IS FALSE THEN false
             WHEN is_new THEN true
-            ELSE ended IS DISTINCT FROM (SELECT ended FROM {RELATIONSHIPS} WHERE id = merged.id) END AS is_news
+            ELSE ended IS DISTINCT FROM (SELECT ended FROM {RELATIONSHIPS} WHERE id = merged.id)
+        END AS is_news
         OFFSET 0
     ) AS outcome
     WHERE needs_more OR is_news

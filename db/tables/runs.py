@@ -1,8 +1,8 @@
 """Sorted runs: rows that wait in a first load, so that they can enter their table in the order of its key.
 
-A run is one batch's rows as JSON lines, each beginning with an MBID. It is cut into 256 buckets by that MBID's
-first byte, and PostgreSQL can read a slice of it without the rest. So some buckets of all runs are a share of
-the whole that fits in memory.
+A run is one batch's rows as JSON lines, each beginning with an MBID. It is cut into 256 buckets by that
+MBID's first byte, and PostgreSQL can read a slice of it without the rest. So some buckets of all runs are a
+share of the whole that fits in memory.
 """
 
 from bisect import bisect_left

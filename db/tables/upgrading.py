@@ -1,6 +1,7 @@
-"""Rows from the catalogue's first version. Filling in what they lack is no change, but a real one may come with it.
+"""Rows from the catalogue's first version. Filling in what they lack is no change.
 
-Their digests cannot tell the two apart, so what that version stored is compared before and after the write.
+But a real change may come with it, which their digests cannot tell. So what that version stored is compared
+before and after the write.
 """
 
 from collections.abc import Collection
@@ -16,7 +17,10 @@ _COLUMNS = {
     "artists": _PARTY,
     "labels": f"{_PARTY}, aliases",
     "release_groups": f"{_CREDIT}, genres",
-    "releases": f"{_CREDIT}, genres, disambiguation, date, country, packaging, language, script, asin, has_front_cover",
+    "releases": (
+        f"{_CREDIT}, genres, disambiguation, date, country, packaging, language, script,"
+        " asin, has_front_cover"
+    ),
     "works": "iswcs, languages",
     "areas": "iso_codes",
     "places": "address, area_mbid, latitude, longitude",

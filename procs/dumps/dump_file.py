@@ -82,6 +82,7 @@ class DataBlock:
     position: int  # how far into the file it reaches
     is_first: bool  # and so begins with a whole line
     offset: int  # of the block's first byte, from the start of the lines
+    hash_so_far: str | None  # of the file, unless a part of it has been passed over
 
     def unpack(self) -> tuple[bytes, bytes]:
         """The lines, and whatever of the archive follows them."""
@@ -154,9 +155,16 @@ class DumpFile:
         is_first = True
         for block in unread:
             following = offset + block.size
+            hash_so_far = None if self.file.has_jumped else self.file.sha256.hexdigest()
+            if (
+                start
+                and offset <= start.block_offset < following
+                and not _is_as_before(block, hash_so_far, start)
+            ):
+                raise Unreadable("not what it was when its load stopped: load it again")
             if following > first or following >= end:
                 own = max(first - offset, 0), min(block.size, end - offset)
-                yield DataBlock(block, *own, self.file.position, is_first, offset)
+                yield DataBlock(block, *own, self.file.position, is_first, offset, hash_so_far)
                 is_first = False
             if following >= end:
                 return
@@ -204,6 +212,12 @@ class DumpFile:
         name = member.name.rpartition("/")[2]
         if name in FACT_NAMES and member.isfile() and (file := archive.extractfile(member)):
             self.facts.note(name, file.read(LONGEST_FACT))
+
+
+def _is_as_before(block: Block, hash_so_far: str | None, checkpoint: Checkpoint) -> bool:
+    if hash_so_far and checkpoint.hash_so_far:
+        return hash_so_far == checkpoint.hash_so_far
+    return checkpoint.block in (None, block.place)
 
 
 def _open_archive(cursor: Any) -> tarfile.TarFile:

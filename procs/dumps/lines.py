@@ -5,11 +5,12 @@ import io
 import os
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO
+from typing import IO, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -26,6 +27,7 @@ _LONGEST_IN_MEMORY = 8 * 2**20
 _TOO_LONG = "too long for the memory that is left"
 _MOST_BAD_FIRST_LINES = 100
 _BATCH_LINES = 2000
+_OPENING_BRACE = ord("{")
 _KEYS = msgspec.json.Decoder(dict[str, Raw])
 _ANY_JSON = msgspec.json.Decoder(Raw)
 _MESSAGE_KINDS = (b'"data"', b'"file_complete"', b'"extraction_complete"')
@@ -71,6 +73,17 @@ class LongLine:
 
 
 Lines = bytes | LongLine | LostLine  # some whole ones, or one that is special
+
+
+class InPlace(NamedTuple):
+    """Whole lines in a buffer, which are decoded where they lie."""
+
+    buffer: bytearray
+    start: int
+    end: int
+
+    def copy(self) -> bytes:
+        return bytes(memoryview(self.buffer)[self.start : self.end])
 
 
 class Joiner:
@@ -130,7 +143,9 @@ def _split(text: bytes) -> list[bytes]:
     return io.BytesIO(text).readlines()  # several times as fast
 
 
-def one_by_one(text: Lines) -> list[Lines]:
+def one_by_one(text: Lines | InPlace) -> list[Lines]:
+    if isinstance(text, InPlace):
+        text = text.copy()
     return [*_split(text)] if isinstance(text, bytes) else [text]
 
 
@@ -200,11 +215,12 @@ class Parser:
         likely = Format.MESSAGES if is_plural and data_type.has_queue else Format.DUMP
         return cls(data_type, likely, with_catalogue, validates)
 
-    def parse(self, texts: Iterable[Lines]) -> Iterator[Parsed]:
+    def parse(self, texts: Iterable[Lines | InPlace]) -> Iterator[Parsed]:
         """Raises Unreadable if the file is not what it should be."""
         parsed = Parsed()
         for text in texts:
-            for envelope in self._parse_lines(text):
+            envelopes = self._skim(text) if isinstance(text, InPlace) else self._parse_lines(text)
+            for envelope in envelopes:
                 parsed.envelopes.append(envelope)
                 parsed.numbers.append(self.lines)
                 if len(parsed.numbers) == _BATCH_LINES:
@@ -212,6 +228,25 @@ class Parser:
                     parsed = Parsed()
         if parsed.numbers:
             yield parsed
+
+    def _skim(self, text: InPlace) -> Iterator[Envelope]:
+        """A good line of a dump is not copied. Any other goes the usual way."""
+        buffer, start, end = text
+        if self.validates or buffer.find(b"\r", start, end) >= 0:
+            yield from self._parse_lines(text.copy())
+            return
+        skim = translator(self.data_type, with_catalogue=self.with_catalogue).skim
+        while start < end:
+            line = InPlace(buffer, start, start := buffer.find(b"\n", start, end) + 1)
+            envelope = None
+            if self.has_good_line and self.format is Format.DUMP and buffer[line.start] == _OPENING_BRACE:
+                with suppress(BadMessage, MemoryError):
+                    envelope = skim(memoryview(buffer)[line.start : line.end])
+            if envelope:
+                self.lines += 1
+                yield envelope
+            else:
+                yield from self._parse_lines(line.copy())
 
     def _parse_lines(self, text: Lines) -> Iterator[Envelope]:
         if isinstance(text, LongLine):

@@ -1,6 +1,6 @@
 """The one reader of dumps. It cuts an import's files into tasks, and puts their results back in order.
 
-A task can be done in any process. `publish` does each at once and sends its envelopes. `load` hands each to a
+`publish` does each task at once and sends its envelopes. `load` hands each to a
 worker, which takes it all the way to rows.
 """
 
@@ -8,155 +8,26 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from msgspec import structs
-
-from db.model.envelopes import Counts, Origin
+from db.model.envelopes import Origin
 from db.model.imports import Checkpoint
+from procs.dumps.checkpoints import Checkpoints
 from procs.dumps.dump_file import DataBlock, DumpFile, opened, require_known_schema
 from procs.dumps.events import BadLines, Event, Finished
-from procs.dumps.lines import BadLine, Format, Joiner, Lines, Parsed, Parser, count_lines, one_by_one
+from procs.dumps.lines import Format, Joiner, Lines, Parser, count_lines
 from procs.dumps.options import ImportOptions
 from procs.dumps.sources import ImportFiles, Source
-from procs.dumps.unpacking import Block
-from procs.runtime.board import Phase, Progress
+from procs.dumps.tasks import NumberedLine, Result, Task, do_task_here, slices_at
+from procs.runtime.board import Progress
 
 _UNPACKED_AHEAD = 2
-_SLICE_BYTES = 2**22  # a whole block would take more memory, and smaller slices more time
 # Split lines are gathered up to this size, because a task costs two transactions however small it is.
 _SPLIT_LINES_BYTES = 2**20
 _MOST_SPLIT_LINES = 8  # a checkpoint cannot pass one that waits
-
-
-class NumberedLine(NamedTuple):
-    """One that is taken out of its order, such as a line that was split between two blocks."""
-
-    lines_before: int
-    text: Lines
-
-
-@dataclass(frozen=True)
-class Task:
-    """It has one of `block`, `lines` and `numbered_lines`."""
-
-    parser: Parser
-    limit: int | None  # good records
-    block: DataBlock | None = None
-    lines: list[Lines] = field(default_factory=list)
-    numbered_lines: list[NumberedLine] = field(default_factory=list)
-
-
-@dataclass
-class Result:
-    """What came of a task. Its lines are numbered from 1, unless they came with their numbers."""
-
-    parser: Parser
-    batches: list[Parsed] = field(default_factory=list)  # a worker does not send them back
-    records: int = 0  # bad lines included
-    bad_lines: list[BadLine] = field(default_factory=list)
-    lines_before: int = 0
-    # Of a block: its two unfinished lines, or their places if they are long, and what follows its lines.
-    head: bytes | range = b""
-    tail: bytes | range = b""
-    after_lines: bytes = b""
-    # Of writing it.
-    counts: Counts = field(default_factory=Counts)
-    phase_seconds: dict[Phase, float] = field(default_factory=dict)
-    with_skipped_items: list[str] = field(default_factory=list)
-    unreadable: int = 0
-
-    @property
-    def good_records(self) -> int:
-        return self.records - len(self.bad_lines)
-
-    def add(self, part: "Result") -> None:
-        """For a task that is done in parts."""
-        self.parser = replace(part.parser, lines=self.parser.lines)
-        self.records += part.records
-        self.bad_lines += part.bad_lines
-        self.counts += part.counts
-        self.with_skipped_items += part.with_skipped_items
-        self.unreadable += part.unreadable
-
-
-def do_task(task: Task, use: Callable[[Parsed, Result], None]) -> Result:
-    """`use` gets each batch, and may refuse more of its envelopes."""
-    result = Result(task.parser)
-    batches = list(task.parser.parse(_lines_of(task, result)))  # all, as a block's checksum is at its end
-    for batch in batches:
-        is_last = task.limit is not None and batch.cut_to(task.limit - result.good_records)
-        use(batch, result)
-        result.records += len(batch.envelopes)
-        result.bad_lines += batch.bad_lines()
-        if is_last:
-            break
-    return result
-
-
-def do_task_here(task: Task) -> Future[Result]:
-    done: Future[Result] = Future()
-    done.set_result(do_task(task, lambda batch, result: result.batches.append(batch)))
-    return done
-
-
-def lines_one_by_one(task: Task) -> tuple[Result, list[NumberedLine]]:
-    """The task's lines with their numbers, and its result but for what comes of those. Nothing is parsed."""
-    task = replace(task, parser=replace(task.parser))
-    result, numbered = Result(task.parser), []
-    for text in _lines_of(task, result):
-        for line in one_by_one(text):
-            numbered.append(NumberedLine(task.parser.lines, line))
-            task.parser.lines += 1
-    return result, numbered
-
-
-def _lines_of(task: Task, result: Result) -> Iterator[Lines]:
-    if task.block:
-        yield from _whole_lines_of(task.block, result)
-    yield from task.lines
-    for line in task.numbered_lines:
-        task.parser.lines = line.lines_before
-        yield line.text
-
-
-def _whole_lines_of(data: DataBlock, result: Result) -> Iterator[Lines]:
-    """Sets the result's `head`, `tail` and `after_lines`."""
-    offset, is_past_head = 0, data.is_first
-    unfinished: list[bytes] = []
-    for content in data.block.slices(_SLICE_BYTES):
-        start, end = max(data.start - offset, 0), max(data.end - offset, 0)
-        offset += len(content)
-        result.after_lines += content[end:]
-        first_end = content.find(b"\n", start, end) + 1
-        if not first_end:
-            unfinished.append(content[start:end])
-            continue
-        line = b"".join([*unfinished, content[start:first_end]])
-        if is_past_head:
-            yield line
-        else:
-            result.head, is_past_head = _or_its_place(line, data.start), True
-        last_end = content.rfind(b"\n", start, end) + 1
-        yield content[first_end:last_end]
-        unfinished = [content[last_end:end]]
-    tail = b"".join(unfinished)
-    result.tail = _or_its_place(tail, data.end - len(tail))
-
-
-def _or_its_place(text: bytes, start: int) -> bytes | range:
-    return range(start, start + len(text)) if len(text) > _SLICE_BYTES else text
-
-
-def _slices_at(place: range, block: Block) -> Iterator[bytes]:
-    """Unpacking a long line again takes far less memory than sending it between processes."""
-    offset = 0
-    for content in block.slices(_SLICE_BYTES):
-        yield content[max(place.start - offset, 0) : max(place.stop - offset, 0)]
-        offset += len(content)
 
 
 @dataclass
@@ -217,7 +88,7 @@ class Reader:
                 self.unreadable += result.unreadable
                 self._estimate(tasks.position)
                 if len(self.files.sources) == 1:
-                    self.checkpoint = tasks.checkpoint
+                    self.checkpoint = tasks.checkpoints.reached
                 if result.bad_lines:
                     renumbered = [
                         replace(each, number=result.lines_before + (each.number or 0))
@@ -255,17 +126,13 @@ class _Running(NamedTuple):
     position: int  # in the file
     follows_on: bool  # its lines come after those of the task before it
     block: DataBlock | None
-    offset: int | None  # in the lines: up to where it leaves none undone
-    passed: Checkpoint | None  # for split lines: how far the others had come when it began
+    ends_at: "_LineStart | None"  # for whole lines
+    checkpoint: Checkpoint | None  # for split lines: the one that waits for them
 
 
-def _counting(checkpoint: Checkpoint, records: int, bad_lines: int, unreadable: int) -> Checkpoint:
-    return structs.replace(
-        checkpoint,
-        records=checkpoint.records + records,
-        bad_lines=checkpoint.bad_lines + bad_lines,
-        unreadable=checkpoint.unreadable + unreadable,
-    )
+class _LineStart(NamedTuple):
+    last_block: DataBlock
+    offset: int  # in the lines
 
 
 class _Tasks:
@@ -290,9 +157,7 @@ class _Tasks:
         self._start_at = start
         self._lines = start.lines if start else 0
         self._parser.has_good_line = start is not None
-        # Lines are counted in their order, and the split ones apart, because those are dealt with later.
-        self._in_order, self._split = start or Checkpoint(0, 0), Checkpoint(0, 0)
-        self.checkpoint = start
+        self.checkpoints = Checkpoints(start)
         self._after_lines = b""
         self.position = 0
         self.was_out_of_order = False
@@ -328,9 +193,9 @@ class _Tasks:
         yield from self._collect(leave=0)
 
     def _hand_out_lines(self) -> Iterator[Result]:
-        for position, offset, lines in self._whole_lines():
+        for position, ends_at, lines in self._whole_lines():
             if lines:
-                self._start(Task(self._copy_of_parser(), self.limit, lines=lines), position, offset)
+                self._start(Task(self._copy_of_parser(), self.limit, lines=lines), position, ends_at)
                 # The first good line shows the format, and a file of messages may hold versions of a record.
                 may_overlap = self._parser.format is Format.DUMP
                 yield from self._collect(leave=self._workers if may_overlap else 0)
@@ -341,8 +206,8 @@ class _Tasks:
                 return
         yield from self._collect(leave=0)
 
-    def _whole_lines(self) -> Iterator[tuple[int, int | None, list[Lines]]]:
-        """With how far they reach, in the file and in its lines. Blocks are unpacked a little ahead, on other cores."""
+    def _whole_lines(self) -> Iterator[tuple[int, _LineStart | None, list[Lines]]]:
+        """With how far they reach. Blocks are unpacked a little ahead, on other cores."""
         ahead: deque[tuple[DataBlock, Future[tuple[bytes, bytes]]]] = deque()
         unread, after_lines = self._dump_file.data_blocks(self._start_at), b""
         with ThreadPoolExecutor(_UNPACKED_AHEAD) as threads:
@@ -358,24 +223,30 @@ class _Tasks:
         self._dump_file.finish(after_lines)  # first, or the last line of a damaged file would be read
         yield self._dump_file.file.position, None, list(self._joiner.end())
 
-    def _line_start_after(self, data: DataBlock) -> int:
-        return data.offset + data.end - self._joiner.held_bytes
+    def _line_start_after(self, data: DataBlock) -> _LineStart:
+        return _LineStart(data, data.offset + data.end - self._joiner.held_bytes)
 
     def _copy_of_parser(self) -> Parser:
         return replace(self._parser, lines=0, first_bad_lines=list(self._parser.first_bad_lines))
 
     def _start(
-        self, task: Task, position: int, offset: int | None = None, passed: Checkpoint | None = None
+        self,
+        task: Task,
+        position: int,
+        ends_at: _LineStart | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.was_out_of_order |= bool(self._running)
         follows_on = not task.numbered_lines
-        self._running.append(_Running(self._submit(task), position, follows_on, task.block, offset, passed))
+        self._running.append(
+            _Running(self._submit(task), position, follows_on, task.block, ends_at, checkpoint)
+        )
 
-    def _start_split_lines(self, passed: Checkpoint | None = None) -> None:
+    def _start_split_lines(self, checkpoint: Checkpoint | None = None) -> None:
         split_lines, self._split_lines = self._split_lines, []
         if split_lines:
             task = Task(self._copy_of_parser(), self.limit, numbered_lines=split_lines)
-            self._start(task, self.position, passed=passed)
+            self._start(task, self.position, checkpoint=checkpoint)
 
     def _collect(self, leave: int) -> Iterator[Result]:
         while len(self._running) > leave:
@@ -387,16 +258,13 @@ class _Tasks:
             self._parser.format = self._parser.format or result.parser.format
             if self.limit is not None:
                 self.limit -= result.good_records
+            self.checkpoints.count(
+                result.records, len(result.bad_lines), result.unreadable, were_split=not running.follows_on
+            )
             if running.follows_on:
                 self._follow_on(running, result)
-            else:
-                split = self._split = _counting(
-                    self._split, result.records, len(result.bad_lines), result.unreadable
-                )
-                if running.passed:
-                    self.checkpoint = _counting(
-                        running.passed, split.records, split.bad_lines, split.unreadable
-                    )
+            elif running.checkpoint:
+                self.checkpoints.reach(running.checkpoint)
             yield result
 
     def _follow_on(self, running: _Running, result: Result) -> None:
@@ -406,22 +274,15 @@ class _Tasks:
         self._lines += result.parser.lines
         self._join(result.tail, data)
         self._after_lines = result.after_lines
-        self._in_order = _counting(self._in_order, result.records, len(result.bad_lines), result.unreadable)
-        if running.offset is not None:
-            self.checkpoint = structs.replace(self._in_order, offset=running.offset, lines=self._lines)
+        if running.ends_at:
+            self.checkpoints.reach(self.checkpoints.after(*running.ends_at, self._lines))
         if data and self._has_enough_split_lines():
-            offset = self._line_start_after(data)
-            place = data.block.place if offset >= data.offset else None
-            self._start_split_lines(
-                structs.replace(
-                    self._in_order, offset=offset, lines=self._lines, block=place, block_offset=data.offset
-                )
-            )
+            self._start_split_lines(self.checkpoints.after(*self._line_start_after(data), self._lines))
 
     def _join(self, unfinished: bytes | range, data: DataBlock | None) -> None:
         if not (data and unfinished):
             return
-        parts = [unfinished] if isinstance(unfinished, bytes) else _slices_at(unfinished, data.block)
+        parts = [unfinished] if isinstance(unfinished, bytes) else slices_at(unfinished, data.block)
         for text in chain.from_iterable(map(self._joiner.add, parts)):
             self._split_lines.append(NumberedLine(self._lines, text))
             self._lines += count_lines(text)

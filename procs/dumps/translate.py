@@ -24,11 +24,13 @@ from db.model.digests import digest, encode_canonically, exact_number
 from db.model.dump_relations import DumpRelation
 from db.model.envelopes import BadMessage, CatalogueEntry, Copy, Envelope, is_mbid
 from db.model.messages import ANYTHING, LifeSpan, Link, Relation, decode
-from db.model.records import Record, add_links, add_listings, listed_lines
+from db.model.records import Listed, Record, add_links, add_listings
 from db.model.tables import encode_rows
 
 _KNOWN_TARGETS = frozenset([None, *DumpRelation.__struct_fields__])
 _MOST_DIGITS = 1000  # far within what jsonb holds
+_WORTH_REMEMBERING, _MOST_REMEMBERED = 4, 40_000  # relations
+_NOTHING_LISTED = Listed(b"", b"", (None, None))
 _pack = msgspec.msgpack.Encoder().encode
 _encode = msgspec.json.Encoder().encode
 _encode_in_any_key_order = msgspec.json.Encoder(order="deterministic").encode
@@ -105,6 +107,8 @@ class Translator:
             reads += [each.reads for each in data_type.catalogue_columns]
             reads += [each.reads for each in data_type.child_tables]
         self._decoder = msgspec.json.Decoder(shape_of(reads, OLD_SPELLINGS), float_hook=_storable_number)
+        self._remembered: dict[int, Listed] = {}
+        self._remembered_relations = 0
         self._digest_seed = CATALOGUE_VERSION if with_catalogue else 0
 
     def __call__(self, text: bytes) -> Envelope:
@@ -123,7 +127,7 @@ class Translator:
         if line.relations and not _KNOWN_TARGETS.issuperset([each.target_type for each in line.relations]):
             unusual = _unusual_targets(text)
         try:
-            line_digest = digest(_encode_in_any_key_order((self._digest_seed, line, unusual)))
+            line_digest = digest(_encode_in_any_key_order((self._digest_seed, line, list(unusual.values()))))
         except RecursionError:
             raise BadMessage("nested too deeply") from None
         translate = partial(self._translate, mbid, line, unusual)
@@ -135,12 +139,19 @@ class Translator:
         """For a type that is embedded, and has only plain fields."""
         mbid = _valid_mbid(entity.id, f"{self._data_type.entity}.id")
         row = (mbid, *self._plain_values(entity), *self._catalogue_row(entity))
-        links = listings = b""
+        listed = _NOTHING_LISTED
         if entity.relations:
-            links, listings = self._listed_lines(mbid, entity.relations)
-        start = _encode((*row, digest(links) if links else None, digest(listings) if listings else None))
+            listed = self._recently_listed(mbid, entity.relations)
+        start = _encode(row + listed.digests)
         copy_digest = digest(start)
-        return Copy(mbid, holder, copy_digest, b"%b,%d]\n" % (start[:-1], copy_digest), links, listings)
+        return Copy(
+            mbid,
+            holder,
+            copy_digest,
+            b"%b,%d]\n" % (start[:-1], copy_digest),
+            listed.links,
+            listed.relationships,
+        )
 
     def _translate(
         self, mbid: str, line: Any, unusual: dict[int, str | None]
@@ -178,8 +189,9 @@ class Translator:
         values = self._catalogue_row(line)
         child_rows = [encode_rows(table.rows(mbid, line)) for table in self._data_type.child_tables]
         copies = self._copies_in(mbid, line)
-        content = (CATALOGUE_VERSION, values, child_rows, [each.digest for each in copies])
-        return CatalogueEntry(digest(_pack(content)), values, child_rows, copies)
+        own_digest = digest(_pack((CATALOGUE_VERSION, values, child_rows)))
+        copies_digest = digest(_pack([each.digest for each in copies])) if self._data_type.embedded else None
+        return CatalogueEntry(own_digest, values, child_rows, copies, copies_digest)
 
     def _copies_in(self, mbid: str, line: Any) -> list[Copy]:
         """One for each entity, even if the line holds it several times."""
@@ -192,7 +204,19 @@ class Translator:
         entities = {each.id.lower(): each for each in embedded.embedding.entities(line)}
         return [copy_of(each, mbid) for each in entities.values()]
 
-    def _listed_lines(self, mbid: str, listed: Sequence[DumpRelation]) -> tuple[bytes, bytes]:
+    def _recently_listed(self, mbid: str, relations: Sequence[DumpRelation]) -> Listed:
+        """The entities with the most relations are also those that come again and again."""
+        if len(relations) < _WORTH_REMEMBERING:
+            return self._listed(mbid, relations)
+        key = digest(_encode((mbid, relations)))
+        if key not in self._remembered:
+            self._remembered_relations += len(relations)
+            if self._remembered_relations > _MOST_REMEMBERED:
+                self._remembered, self._remembered_relations = {}, len(relations)
+            self._remembered[key] = self._listed(mbid, relations)
+        return self._remembered[key]
+
+    def _listed(self, mbid: str, listed: Sequence[DumpRelation]) -> Listed:
         relations, links = _relations_and_links(listed, {})
         record, entity = Record(mbid), self._data_type.entity
         for relation in relations:
@@ -200,7 +224,7 @@ class Translator:
                 relation.attributes = decode(ANYTHING, _encode(relation.attributes))  # as a message's numbers
         add_links(record, links)
         add_listings(record, entity, relations)
-        return listed_lines(record, entity)
+        return Listed.by(record, entity)
 
 
 @cache
@@ -246,7 +270,7 @@ def _relations_and_links(
 
 
 def _unusual_targets(text: bytes | memoryview) -> dict[int, str | None]:
-    """By their relations' places: the targets of a kind that we do not know. That takes decoding everything."""
+    """Those of a kind that we do not know, by their relations' places. That takes decoding everything."""
     return {
         at: _unusual_target(relation.get(relation["target-type"]))
         for at, relation in enumerate(decode(ANYTHING, text)["relations"])

@@ -6,6 +6,7 @@ Python's own readers would not: they take a damaged later stream for trailing ga
 import hashlib
 import io
 import lzma
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,6 +41,22 @@ class Block:
 
     def unpack(self) -> bytes:
         return self.data if self.unpacked_size is None else b"".join(self.slices(-1))
+
+    def unpack_into(self, buffer: bytearray) -> None:
+        """The fast way, for a buffer that is used again. It grows if need be."""
+        if self.unpacked_size is None:
+            buffer[: self.size] = self.data
+            return
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it loads numpy, which would start one a core
+        from imagecodecs import LzmaError, lzma_decode  # it has liblzma 5.8, and is slow to load
+
+        # With a byte to spare it goes on past the content, and so compares the checksum.
+        buffer.extend(bytes(max(self.size + 1 - len(buffer), 0)))
+        try:
+            if len(lzma_decode(self.data, out=memoryview(buffer)[: self.size + 1])) != self.size:
+                raise EOFError
+        except LzmaError:
+            raise lzma.LZMAError("Corrupt input data") from None
 
     def slices(self, size: int) -> Iterator[bytes]:
         """Nothing has been checked until the last has been taken."""

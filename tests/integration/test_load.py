@@ -50,7 +50,13 @@ def test_the_real_lines_of_all_eleven_types_give_the_models_tables(site):
         model.read(file.stem, map(json.loads, file.read_bytes().splitlines()))
     assert len(load(site, *folders)["records"]) == len(KINDS)
     assert_exact(site, model)
-    assert site.count("tracks") > 500
+    links = """
+        SELECT count(*) FROM musicbrainz.external_links WHERE service_name LIKE '%streaming' AND mbid IN (
+            SELECT recording_mbid FROM musicbrainz.tracks
+            JOIN musicbrainz.releases AS r ON r.mbid = release_mbid WHERE r.name = 'Meteora'
+        )
+    """
+    assert (site.count("tracks") > 500, site.value(links) > 150) == (True, True)
     site.command("verify")
 
 
@@ -88,9 +94,11 @@ def test_two_editions_are_exact_and_the_same_lines_again_write_nothing(site, edi
     for kind in ("release", "artist"):
         model.read(kind, editions.content[2].entities(kind), prunes=True)
     assert_exact(site, model)
-    changes = dict(site.sql("SELECT change, count(*) FROM musicbrainz.changes GROUP BY 1"))
+    own = "FROM musicbrainz.changes WHERE entity_type IN ('release', 'artist')"
+    changes = dict(site.sql(f"SELECT change, count(DISTINCT mbid) {own} GROUP BY 1"))
     totals, removed = result["totals"], sum(each["removed"] for each in result["types"].values())
-    assert changes == {"added": totals["inserted"], "changed": totals["updated"], "removed": removed}
+    assert (changes["added"], changes["removed"]) == (totals["inserted"], removed)
+    assert totals["updated"] <= changes["changed"] < 2 * totals["updated"]  # with relationships' other ends
 
     load(site, editions[2])
     model.read_edition(editions.content[2])
@@ -251,8 +259,10 @@ def test_verify_finds_what_belongs_to_nothing_and_rewrite_mends_the_catalogue(si
     found = json.loads(site.command("verify", "--json", status=1).stdout)
     assert found["orphans"]["tracks"] == 1
     assert found["types"]["works"]["links"] and found["types"]["works"]["relationships"]
-    site.command("verify", "--repair")
+    assert found["types"]["recordings"]["damaged"]
+    assert "from their lines" in site.command("verify", "--repair", status=1).stdout
     load(site, editions[0], "--rewrite", "--type", "release")
+    site.command("verify")
     assert_exact(site, model_of(editions.content[0]))
     assert site.value(moments) == before
 

@@ -1,10 +1,16 @@
 """docs/queries.md, as it is printed."""
 
-from tests.support.queries import documented_queries, write_examples
+from uuid import UUID
+
+from tests.support.queries import BAND, PRODUCER, documented_queries, write_examples
 
 ANSWERS = [
     [("1997-05", "OK Computer", "Album"), ("2000", "Kid A", "Album"), ("", "Lost", "Album")],
-    [(1, "1", "Airbag", "Radiohead", 31000), (1, "2", "Lucky", "Radiohead", 32000)],
+    [
+        (1, "1", "Airbag", 31000, UUID(BAND), "Radiohead", None),
+        (1, "2", "Lucky", 32000, UUID(BAND), "Radio Head", " & "),
+        (1, "2", "Lucky", 32000, UUID(PRODUCER), "Nigel", ""),
+    ],
     [("OK Computer", "Radiohead", "1997", "GB")],
     [("OK Computer", "Radiohead")],
     [("CDNODATA 02", "OK Computer", "1997")],
@@ -26,6 +32,9 @@ ANSWERS = [
         )
     ],
     [("Björk",)],
+    [("1", "Airbag", "https://open.spotify.com/track/y")],
+    [("artist", UUID(BAND))],
+    [("samples", "Lucky", "Radio Head & Nigel"), ("is remixed as", "Duet", "Thom Yorke & Björk")],
     [("Thom Yorke", [], None, None)],
 ]
 ID, OTHER, TEXT = "md5(n::text)::uuid", "md5((n / 3)::text)::uuid", "n::text"
@@ -36,10 +45,8 @@ FILLING = {
     "series (mbid, name)": f"{ID}, {TEXT}",
     "release_groups (mbid, name, artist_mbids)": f"{ID}, {TEXT}, ARRAY[{OTHER}]",
     "releases (mbid, name, barcode)": f"{ID}, {TEXT}, {TEXT}",
-    "recording_lines (mbid, name, artist_mbids, isrcs)": f"{ID}, {TEXT}, ARRAY[{OTHER}], ARRAY[{TEXT}]",
-    "tracks (release_mbid, recording_mbid, artist_mbids, recording_isrcs)": (
-        f"{OTHER}, {ID}, ARRAY[{OTHER}], ARRAY[{TEXT}]"
-    ),
+    "recordings (mbid, name, artist_mbids, isrcs)": f"{ID}, {TEXT}, ARRAY[{OTHER}], ARRAY[{TEXT}]",
+    "tracks (release_mbid, recording_mbid)": f"{OTHER}, {ID}",
     "release_labels": f"{ID}, {OTHER}, {TEXT}",
     "series_items (series_mbid, mbid)": f"{OTHER}, {ID}",
     "external_links (mbid, entity_type, service_name, url)": f"{OTHER}, 'artist', 'x', {TEXT}",

@@ -133,7 +133,7 @@ def test_a_recording_that_moves_onto_a_track_is_never_removed(site, server, comm
     (second / "release.tar.xz").write_bytes(packed)
     site.add_trigger("tracks", "PERFORM pg_sleep(1)", "BEFORE INSERT")
     run(SECOND)
-    assert (site.count("recordings"), site.count("recording_lines")) == (99, 98)
+    assert (site.count("recordings"), site.count("recordings WHERE has_line")) == (99, 98)
     assert site.sql("SELECT mbid::text FROM musicbrainz.changes WHERE change = 'removed'") == [(mbid(199),)]
 
 

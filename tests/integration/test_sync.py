@@ -29,7 +29,7 @@ def test_a_mirror_follows_full_and_hourly_dumps_and_downloads_nothing_twice(site
             assert not model.differences(connection)
 
     publish_edition(0)
-    assert re.search(r"has \d+ kB to download", sync(site, "--dry-run")["stderr"])
+    assert re.search(r"has [\d.]+ [kM]B to download", sync(site, "--dry-run")["stderr"])
     assert (server.downloads(), site.value("SELECT to_regnamespace('musicbrainz')")) == ([], None)
     sync(site)
     model.read_edition(editions.content[0])
@@ -134,7 +134,7 @@ def test_a_line_that_an_hourly_dump_gave_to_a_recording_on_a_track_is_no_removal
     write_lines(server.full / SECOND, lines, 200)
     sync(site)
     assert site.names("recordings") == ["Song", "Song"]
-    assert site.sql("SELECT change FROM musicbrainz.changes") == [("changed",)]
+    assert site.sql("SELECT change FROM musicbrainz.changes") == [("changed",)] * 2
 
 
 def test_a_wrong_token_is_named_and_no_token_is_shown(site, server):

@@ -5,13 +5,16 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from procs.runtime.settings import load_settings
-from tests.support.catalogue_model import CatalogueModel
+from tests.support.catalogue_model import TABLES, CatalogueModel
 from tests.support.dump_server import TOKEN
 from tests.support.dumps import write_dump
 from tests.support.local import Local
 from tests.support.messages import encode, extraction_complete, record, records
 from tests.support.needs import need
+from tests.support.pages import take_changes
 from tests.support.service import supervisorctl
 from tests.support.site import ROOT, Site
 from tests.support.waiting import eventually
@@ -88,26 +91,74 @@ def test_what_schema_version_2_left_opens_whole(tmp_path, programs):
         assert "older than 20261230-001001" in local.command("load", older).stderr
 
 
-def test_a_mirror_that_schema_version_3_left_opens_whole_and_only_what_it_lacks_is_fetched(
-    site, server, editions, tmp_path
+@pytest.mark.parametrize("has_newer_dump", [False, True])
+def test_a_mirror_that_schema_version_3_left_opens_whole_and_is_filled_in_quietly(
+    site, server, editions, tmp_path, has_newer_dump
 ):
     earlier, model = check_out(SCHEMA_3, tmp_path / "earlier"), CatalogueModel()
-    shutil.copytree(editions[0], server.full / editions[0].name)
-    (server.full / "LATEST").write_text(editions[0].name)
+
+    def release(number):
+        shutil.copytree(editions[number], server.full / editions[number].name)
+        (server.full / "LATEST").write_text(editions[number].name)
+
+    def recordings():
+        columns = "mbid, name, disambiguation, length_ms, video, artist_credit, artist_mbids, isrcs"
+        columns += ", first_release_date"
+        return site.sql(f"SELECT {columns} FROM musicbrainz.recordings ORDER BY 1")
+
+    def moments():
+        return {
+            mbid: moment
+            for table in TABLES.values()
+            for mbid, moment in site.sql(f"SELECT mbid::text, updated_at FROM musicbrainz.{table}")
+        }
+
+    release(0)
     editions.content[1].write_hourly(server.hourly, editions.content[0], 190_001)
     server.last_packet = 190_001
     site.environment["METABRAINZ_TOKEN"] = TOKEN
     program, *arguments = earlier["program"]
     site.command(*arguments, "sync", program=program, PYTHONPATH=earlier["PYTHONPATH"])
     assert site.value("SELECT max(version) FROM musicbrainz.ingest_migrations") == 3
-    site.sql("TRUNCATE musicbrainz.labels")
-    releases = site.sql(ROWS)
-    server.downloads()
+    site.sql(
+        "GRANT SELECT ON musicbrainz.recordings TO PUBLIC; CREATE VIEW mine AS TABLE musicbrainz.recordings"
+    )
+    before, moments_before = recordings(), moments()
+    site.sql("DELETE FROM musicbrainz.changes")
 
-    site.command("sync")
-    assert {each.path.rpartition("/")[2] for each in server.downloads()} == {"label.tar.xz"}
-    for edition in editions.content[:2]:
+    assert "view mine depends" in site.command("migrate", status=1).stderr
+    site.sql("DROP VIEW mine")
+    site.command("migrate")
+    assert recordings() == before
+    assert site.value("SELECT has_table_privilege('public', 'musicbrainz.recordings', 'SELECT')")
+
+    if has_newer_dump:
+        release(2)
+    assert "up to date" not in site.command("sync", "--no-prune").stdout
+    for edition in editions.content[: 2 + has_newer_dump]:
         model.read_edition(edition)
-    with site.connect() as connection:
-        assert (model.differences(connection), site.sql(ROWS)) == ([], releases)
-    assert "up to date" in site.command("sync").stdout
+    listed = take_changes(site).keys()
+    moved = {mbid for mbid, moment in moments().items() if moments_before.get(mbid) != moment}
+    if has_newer_dump:
+        edited = _edited(*editions.content[1:])
+        assert moved <= edited and moved <= listed
+        assert _edited(*editions.content[1:], keys=("name", "title", "date", "asin", "isnis")) <= moved
+        assert 0 < len(listed) < len(before) / 10
+    else:
+        assert (moved, set(listed)) == (set(), set())
+        with site.connect() as connection:
+            assert not model.differences(connection)
+        site.command("verify")
+    assert "up to date" in site.command("sync", "--no-prune").stdout
+
+
+def _edited(before, after, keys=None):
+    def lines(edition):
+        return {
+            line["id"]: {key: line.get(key) for key in keys or line}
+            for kind in TABLES
+            for line in edition.entities(kind)
+        }
+
+    earlier = lines(before)
+    return {mbid for mbid, line in lines(after).items() if earlier.get(mbid) != line}

@@ -30,10 +30,13 @@ class CatalogueModel:
         self.lines = {kind: {} for kind in KINDS}
         self._ages = {}  # of each line, by its kind and MBID
         self._clock = 0
+        self._past_copies = []  # those of lines that have been replaced, with their ages
 
     def read(self, kind, lines, *, prunes=False, age=None):
         """Lines of a greater `age` are from a newer dump. With none, they are the newest so far."""
         self._clock += 1
+        if kind in ("recording", "release"):
+            self._past_copies += self._copies()
         latest = {line["id"]: line for line in lines}
         self._ages |= {(kind, mbid): age or self._clock for mbid in latest}
         self.lines[kind] = latest if prunes else self.lines[kind] | latest
@@ -77,21 +80,26 @@ class CatalogueModel:
             "relationships": list(relationships.values()),
         }
 
-    def _recordings(self, connection):
-        """A copy of each from the newest dump. Any of those will do, so it is the one most like the tables."""
-        copies = defaultdict(list)
-        for mbid, line in self.lines["recording"].items():
-            copies[mbid].append((self._ages["recording", mbid], line))
+    def _copies(self):
+        found = [(self._ages["recording", mbid], line) for mbid, line in self.lines["recording"].items()]
         for mbid, release in self.lines["release"].items():
             for _, track, _ in _tracks(release):
                 if recording := track.get("recording"):
-                    copies[recording["id"]].append(
-                        (self._ages["release", mbid], recording | _credit_fallback(track))
-                    )
+                    found.append((self._ages["release", mbid], recording | _credit_fallback(track)))
+        return found
+
+    def _recordings(self, connection):
+        """A copy of each from the newest dump. Any of those will do, so it is the one that is stored."""
+        copies, past = defaultdict(list), defaultdict(list)
+        for age, line in self._copies():
+            copies[line["id"]].append((age, line))
+        for age, line in self._past_copies:  # one that has lost its holder has still beaten the older ones
+            if line["id"] in copies and all(age >= other for other, _ in copies[line["id"]]):
+                past[line["id"]].append(line)
         chosen = {}
         for mbid, aged in copies.items():
             newest = max(age for age, _ in aged)
-            first, *others = candidates = [line for age, line in aged if age == newest]
+            first, *others = candidates = [line for age, line in aged if age == newest] + past[mbid]
             if any(other != first for other in others):
                 candidates = [line for line in candidates if _is_stored(connection, line)] or candidates
             chosen[mbid] = candidates[0]
@@ -102,9 +110,11 @@ def _is_stored(connection, recording):
     stored = connection.execute(
         """
         SELECT to_jsonb(r), ARRAY(SELECT url FROM musicbrainz.external_links WHERE mbid = r.mbid), ARRAY(
-            SELECT target_mbid::text FROM musicbrainz.relationships WHERE source_mbid = r.mbid AND source_listing > 1
+            SELECT target_mbid::text FROM musicbrainz.relationships
+            WHERE source_mbid = r.mbid AND source_listing > 1
             UNION
-            SELECT source_mbid::text FROM musicbrainz.relationships WHERE target_mbid = r.mbid AND target_listing > 1
+            SELECT source_mbid::text FROM musicbrainz.relationships
+            WHERE target_mbid = r.mbid AND target_listing > 1
         ) FROM musicbrainz.recordings AS r WHERE mbid = %s
         """,
         [recording["id"]],

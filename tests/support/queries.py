@@ -37,7 +37,12 @@ def write_examples(folder):
         return related("part of", "release_group", mbid(number), "backward", **numbering)
 
     band, duet = credit(("Radiohead", BAND)), credit(("Thom Yorke", SINGER), ("Björk", GUEST))
-    airbag = track(1, 31, "Airbag", band, isrcs=["GBAYE9700001"])
+    of_airbag = [
+        linked("free streaming", "https://open.spotify.com/track/y"),
+        related("samples material", "recording", mbid(32)),
+        related("remix", "recording", mbid(33), "backward"),
+    ]
+    airbag = track(1, 31, "Airbag", band, isrcs=["GBAYE9700001"], relations=of_airbag)
     links = [
         linked("discogs", "https://www.discogs.com/artist/3840"),
         linked("wikidata", "https://www.wikidata.org/wiki/Q1"),
@@ -74,7 +79,15 @@ def write_examples(folder):
                 **band,
                 "country": "GB",
                 "label-info": [{"catalog-number": "CDNODATA 02", "label": {"id": LABEL}}],
-                "media": [{"position": 1, "tracks": [track(2, 32, "Lucky", band), airbag]}],
+                "media": [
+                    {
+                        "position": 1,
+                        "tracks": [
+                            track(2, 32, "Lucky", credit(("Radio Head", BAND), ("Nigel", PRODUCER))),
+                            airbag,
+                        ],
+                    }
+                ],
             },
             {
                 "id": mbid(22),

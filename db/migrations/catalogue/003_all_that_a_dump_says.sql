@@ -12,7 +12,7 @@ ALTER TABLE musicbrainz.release_groups
 ALTER TABLE musicbrainz.releases
     ADD artist_credit_parts jsonb, ADD year integer, ADD aliases jsonb, ADD tags jsonb, ADD annotation text,
     ADD has_back_cover boolean, ADD has_artwork boolean, ADD is_artwork_darkened boolean, ADD artwork_count integer,
-    ADD catalogue_version smallint;
+    ADD catalogue_version smallint, ADD copies_digest bigint;
 ALTER TABLE musicbrainz.works
     ADD language text, ADD attributes jsonb, ADD tags jsonb, ADD genres text[], ADD annotation text,
     ADD rating real, ADD rating_votes integer, ADD catalogue_version smallint;

@@ -33,8 +33,9 @@ from procs.dumps.loading.context import Context
 from procs.dumps.loading.held_records import write_postponed
 from procs.dumps.loading.workers import Destination
 from procs.dumps.options import LoadOptions
-from procs.dumps.reader import Reader, Result, Task
+from procs.dumps.reader import Reader
 from procs.dumps.sources import File, ImportFiles, Source
+from procs.dumps.tasks import Result, Task
 from procs.runtime.errors import Failure
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from db.model.data_types import DataType
 from db.retrying import Retry
 from procs.dumps.errors import DatabaseUnfit
 from procs.dumps.events import Event
-from procs.dumps.reader import Result
+from procs.dumps.tasks import Result
 from procs.runtime.board import Dependency, Progress
 from procs.runtime.reporter import Reporter
 

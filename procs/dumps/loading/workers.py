@@ -25,7 +25,7 @@ from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Batch, Envelope, Origin, WriteOptions, of_one_kind
 from procs.dumps.lines import Parsed, lost
 from procs.dumps.loading.reporting import Reporting, retrying
-from procs.dumps.reader import NumberedLine, Result, Task, do_task, lines_one_by_one
+from procs.dumps.tasks import NumberedLine, Result, Task, do_task, lines_one_by_one
 from procs.ingest.ingest import Ingest, Job, Meter
 from procs.ingest.pool import Pool
 from procs.runtime.database import new_database
