@@ -26,6 +26,10 @@ Connection = psycopg.Connection[tuple[Any, ...]]
 CONNECT_SECONDS = 4
 CHORE_SECONDS = 6 * 3600  # migrating, or reading a whole table, is not a batch
 _CHECK_CLIENT = "SET LOCAL client_connection_check_interval = 1000"
+_MAY_COMPRESS_WAL = """
+    SELECT setting = 'off' AND 'lz4' = ANY (enumvals) AND has_parameter_privilege(name, 'SET')
+    FROM pg_settings WHERE name = 'wal_compression'
+"""
 # Shorter than deadlock_timeout, so that someone else's DDL never loses a deadlock to us.
 _TABLE_LOCK_MS = 400
 _LONGEST_ROW_LOCK_SECONDS = 5
@@ -119,8 +123,9 @@ class Database:
         self._connection: Connection | None = None
         self._deadline: Deadline | None = None
         self._statement_timeout = math.inf  # the role's own
-        self._common_settings = ""
+        self._common_settings = self._wal_compression = ""
         self.opening_statement = ""  # for the start of each transaction
+        self.compresses_wal = False  # worth it for a load, which touches more pages than fit in memory
         self._is_interrupted = False
         self._in_use = threading.RLock()
 
@@ -163,6 +168,7 @@ class Database:
             row_lock_ms = math.ceil(min(shortest_limit / 2, _LONGEST_ROW_LOCK_SECONDS) * 1000)
             statements = [
                 self._common_settings,
+                self._wal_compression if self.compresses_wal else "",
                 self.opening_statement,
                 "SET LOCAL statement_timeout = 0" if is_chore else "",
                 "SELECT set_config('synchronous_commit', 'on', true)"
@@ -195,6 +201,7 @@ class Database:
             statements = [
                 "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
                 self._common_settings,
+                self._wal_compression if self.compresses_wal else "",
                 self.opening_statement,
                 "SET LOCAL lock_timeout = '10s'",
                 "SET LOCAL statement_timeout = 0",  # a role's limit would fail a table's count each time
@@ -299,4 +306,6 @@ class Database:
         with suppress(psycopg.errors.InvalidParameterValue), connection.transaction():
             connection.execute(_CHECK_CLIENT)  # a server on Windows cannot
             settings.append(_CHECK_CLIENT)
+        if one_value(connection, _MAY_COMPRESS_WAL):
+            self._wal_compression = "SET LOCAL wal_compression = lz4"
         self._common_settings = "; ".join(settings)

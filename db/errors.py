@@ -40,6 +40,12 @@ class NeedsPerson(DatabaseUnavailable):
     hopeless_after = 0.0
 
 
+class Persistent(DatabaseUnavailable):
+    """It may pass by itself. If it does not, only a person can mend it."""
+
+    hopeless_after = 10.0
+
+
 class TooManyConnections(DatabaseUnavailable):
     """The server is up, but has no connection to spare."""
 
@@ -84,6 +90,9 @@ class TimedOut(WriteFailed):
         super().__init__(problem, "it is tried again in smaller parts", Signature(CANCELLED))
         self.seconds = seconds
 
+    def for_any_write(self) -> Persistent:
+        return Persistent(f"PostgreSQL: {self.problem} (even a harmless one does: raise that limit)")
+
 
 CANCELLED = "57014"
 DUPLICATE_KEY = "23505"
@@ -92,6 +101,7 @@ _CONTENTION = ("40001", "40P01", "55P03")
 _NEVER_A_RECORD = ("08", "25", "28", "3D", "3F", "42", "53", "55", "57", "58", "F0", "XX001", "XX002")
 # Of those: logins, the catalog, privileges, a full disk, a configured limit, a missing key, and corruption.
 _NEEDS_PERSON = ("28", "3D", "3F", "42", "53100", "53400", "55000", "F0", "XX001", "XX002")
+_PERSISTENT = ("53200", "58")  # the server's memory, and its files
 # libpq gives a failure to connect no SQLSTATE.
 _REFUSED_LOGIN = re.compile(
     "authentication failed|no password supplied|does not exist|no such (database|user)|pg_hba.conf"
@@ -99,6 +109,7 @@ _REFUSED_LOGIN = re.compile(
 )
 _ADVICE = {
     "53100": "make room on the server's disk",
+    "53200": "give the server more memory, or use fewer --workers",
     "53400": "raise that limit for our role, with ALTER ROLE … SET",
     "55000": "`brainztableinator check` names any table that lacks a replica identity",
     "25006": "the database is read-only",
@@ -126,7 +137,9 @@ def classify(error: "psycopg.Error", connection_advice: dict[str, str]) -> Datab
     if _NO_CONNECTION_LEFT.search(message):
         return TooManyConnections(_with_advice(message, "raise the limit, or close other connections"))
     if sqlstate:
-        kind = NeedsPerson if sqlstate.startswith(_NEEDS_PERSON) else DatabaseUnavailable
+        kind = Persistent if sqlstate.startswith(_PERSISTENT) else DatabaseUnavailable
+        if sqlstate.startswith(_NEEDS_PERSON):
+            kind = NeedsPerson
         return kind(_with_advice(message, _ADVICE.get(sqlstate)))
     advice = next((advice for sign, advice in connection_advice.items() if sign in message), None)
     kind = NeedsPerson if _REFUSED_LOGIN.search(message) else DatabaseUnavailable

@@ -11,7 +11,7 @@ filling. Merging can be repeated, so it needs no record of how far it has come.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 
@@ -22,7 +22,7 @@ from db.lease import Lease
 from db.model.data_types import ALL_TYPES, DataType
 from db.model.envelopes import Copy
 from db.model.records import Listing, Record, RelationshipKey, link_lines, listing_lines
-from db.model.tables import LINKS, RELATIONSHIPS, RUNS, Table
+from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
 from db.tables import changes, relationships, runs
 from db.tables.bulk import copy_json_lines, select_from_json
 from db.tables.changes import ChangeKind, Log
@@ -50,7 +50,8 @@ _WITH_ENDED = {
 }
 # Between the parts of a copy, and in place of their line ends. JSON has neither.
 _NEXT_PART, _NEXT_LINE = b"\x1f", b"\x1e"
-_AS_BEFORE = b"~\x1f"
+_AS_BEFORE = b"~\x1f"  # for what a copy lists; it sorts after the same copy in full
+_LONG_COPY_BYTES, _MOST_LONG_COPIES = 400, 100_000
 _decode_lines = msgspec.json.Decoder().decode_lines
 
 
@@ -65,14 +66,23 @@ def defer_listed(connection: Connection, data_type: DataType, records: Sequence[
     return True
 
 
-def defer_copies(connection: Connection, host: DataType, held: Sequence[Copy], import_id: int) -> bool:
-    """The same for the copies in a host's lines."""
+def defer_copies(
+    connection: Connection, host: DataType, held: Sequence[Copy], import_id: int, key: str
+) -> bool:
+    """The same for the copies in a host's lines. `key` is that of their import's origin."""
     assert host.embedded
-    lines, seen = [], set()
+    # The entities that list the most are also those that come again and again.
+    run_by_digest = _runs_of_long_copies(key)
+    earlier = {run_by_digest[copy.digest] for copy in held if copy.digest in run_by_digest}
+    waiting = runs.existing(connection, COPY_RUNS, earlier)
+    lines, long_copies = [], set()
     for copy in held:
-        # It sorts after the first with that digest, so what it lists need not be stored again.
-        listed = _AS_BEFORE if copy.digest in seen else b"%b\x1f%b" % (copy.links, copy.relationships)
-        seen.add(copy.digest)
+        listed = b"%b\x1f%b" % (copy.links, copy.relationships)
+        if len(listed) > _LONG_COPY_BYTES:
+            if copy.digest in long_copies or run_by_digest.get(copy.digest) in waiting:
+                listed = _AS_BEFORE
+            else:
+                long_copies.add(copy.digest)
         line = b"%b\x1f%b\x1f%d\x1f%b" % (copy.row[:-1], listed, import_id, copy.holder.encode())
         lines.append(line.replace(b"\n", _NEXT_LINE) + b"\n")
     long_lines = [line for line in lines if len(line) > _LONGEST_SURELY_INDEXED]
@@ -82,8 +92,17 @@ def defer_copies(connection: Connection, host: DataType, held: Sequence[Copy], i
         connection, [host.embedded.table, LINKS, RELATIONSHIPS]
     ):
         return False
-    runs.add(connection, host, host.embedded.table, lines)
+    run_id = runs.add(connection, host, host.embedded.table, lines)
+    if len(run_by_digest) > _MOST_LONG_COPIES:
+        run_by_digest.clear()
+    run_by_digest |= dict.fromkeys(long_copies, run_id)
     return True
+
+
+@lru_cache(1)
+def _runs_of_long_copies(_key: str) -> dict[int, int]:
+    """Those that this process has added. A run may have been rolled back since, or merged."""
+    return {}
 
 
 def merge_runs(

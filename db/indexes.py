@@ -97,8 +97,9 @@ def _require_ownership(connection: Connection, index: TableIndex) -> None:
 
 def build(database: Database, wanted: list[TableIndex]) -> None:
     for each in wanted:
-        with database.writing(is_chore=True) as connection:
+        with database.reading() as connection:  # apart, or its lock on pg_class would last for the build
             _require_ownership(connection, each)
+        with database.writing(is_chore=True) as connection:
             connection.execute("SET LOCAL maintenance_work_mem = '256MB'")
             # Two loads may both want the index of a table that their types share.
             connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [each.name])

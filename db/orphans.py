@@ -79,9 +79,10 @@ def _entities_in(table: str) -> str:
 def verify(database: Database, table: str, *, repair: bool) -> int:
     """Count, and perhaps delete, the orphans of one table."""
     total, last = 0, "(0,0)"
+    with database.reading() as connection:  # apart, or its lock on pg_class would last for the search
+        is_orphan = conditions(connection)[table]
     while True:
         with database.reading() as connection:
-            is_orphan = conditions(connection)[table]
             query = f"SELECT ctid::text FROM {table} AS child WHERE ctid > %s::tid AND {is_orphan}"
             rows = connection.execute(f"{query} ORDER BY child.ctid LIMIT %s", [last, _FOUND_AT_ONCE])
             places = [place for (place,) in rows]

@@ -27,6 +27,8 @@ class Retry:
     tell: Callable[[str | None], None] = lambda _reason: None
     _failures: int = field(default=0, init=False)
     _failing_since: float = field(default=0.0, init=False)
+    _last_kind: type[Outage] = field(default=Outage, init=False)
+    _alike_since: float = field(default=0.0, init=False)
     _has_told: bool = field(default=False, init=False)
 
     def call(self, job: Callable[[], T]) -> T:
@@ -59,9 +61,11 @@ class Retry:
         now = time.monotonic()
         if not self._failures or (failure.was_connected and now - started > _GOOD_RUN_SECONDS):
             self._failures, self._failing_since = 0, now
+        if not (self._failures and type(failure) is self._last_kind):
+            self._last_kind, self._alike_since = type(failure), now
         seconds = now - self._failing_since
         delay = min(_FIRST_DELAY * 2.0 ** min(self._failures, 20), failure.longest_delay)
-        is_hopeless = seconds >= failure.hopeless_after and not self.waits_for_person
+        is_hopeless = now - self._alike_since >= failure.hopeless_after and not self.waits_for_person
         if is_hopeless or seconds + delay > self.patience or failure.retry_after > LONGEST_RETRY_AFTER:
             raise failure
         if seconds > failure.quiet_seconds:

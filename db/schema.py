@@ -18,7 +18,7 @@ from psycopg.types.json import Jsonb
 from db.connection import Connection, Database, one_value
 from db.errors import Contention, IncompatibleDatabase, NeedsPerson
 from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, possible_types
-from db.model.tables import BOOKKEEPING, LINKS, RELATIONSHIPS, SCHEMA
+from db.model.tables import BOOKKEEPING, COPY_RUNS, LINKS, LOOSE, RELATIONSHIPS, RIVALS, SCHEMA
 from db.retrying import Retry
 
 OLDEST_SERVER = 15  # the first with UNIQUE NULLS NOT DISTINCT
@@ -175,10 +175,14 @@ def published_without_identity(connection: Connection) -> list[str]:
         JOIN pg_namespace ON nspname = schemaname
         JOIN pg_class ON relnamespace = pg_namespace.oid AND relname = tablename
         WHERE schemaname || '.' || tablename = ANY (%s) AND (pubupdate OR pubdelete) AND relreplident <> 'f'
-            AND pg_get_replica_identity_index(pg_class.oid) IS NULL
+            AND NOT EXISTS (
+                SELECT FROM pg_index WHERE indrelid = pg_class.oid
+                    AND (indisreplident OR (indisprimary AND relreplident = 'd'))
+            )
         ORDER BY 1
     """
     children = [str(table) for each in ALL_TYPES.values() for table in each.child_tables]
+    children += [COPY_RUNS, RIVALS, LOOSE]
     return [name for (name,) in connection.execute(query, [_tables_written(ALL_TYPES.values()) + children])]
 
 

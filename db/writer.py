@@ -143,7 +143,9 @@ class _Write:
             copy for each in lines if each.envelope.catalogue for copy in each.envelope.catalogue.copies
         ]
         assert self._data_type.copied and import_id and origin
-        if self._is_filling and filling.defer_copies(connection, self._data_type, offered, import_id):
+        if self._is_filling and filling.defer_copies(
+            connection, self._data_type, offered, import_id, origin.key
+        ):
             return Written()
         if held_before:
             copies.let_go(connection, held_before - {Holding(copy.mbid, copy.holder) for copy in offered})

@@ -62,9 +62,11 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     retrying_contention(lambda: verdicts.give_verdicts(database, data_type))
     last_sighting = retrying_contention(lambda: _last_sighting(database, data_type))
     with database.reading() as connection:
+        why_not_latest = schema.why_not_latest(connection)  # the service migrates only the core
+    with database.reading() as connection:
         current = standing.read(connection, data_type)
         judged, refusal = current.last_full, current.why_not_prune
-        refusal = refusal or schema.why_not_latest(connection)  # the service migrates only the core
+        refusal = refusal or why_not_latest
         if judged is None and not has_rows(connection, data_type.table):
             return Plan(data_type)
         if judged is None or refusal:

@@ -140,13 +140,10 @@ def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evide
     seen = _count_seen(connection, entry)
     may_have_started_over = entry.key is None and seen.extra_copies > 0
     last_pass = _count_last_pass(connection, entry) if may_have_started_over else None
-    # Whether the import is under half of the table is all that matters, so no more is counted.
-    enough = 2 * max(entry.expected or 0, seen.distinct) + 1
-    stored = f"SELECT count(*) FROM (SELECT FROM {vanished.removable_rows(data_type)} LIMIT %s) AS counted"
     return Evidence(
         announced=entry.expected,
         distinct=seen.distinct,
-        stored_rows=one_value(connection, stored, [enough]),
+        stored_rows=_count_stored(connection, data_type, entry, seen.distinct),
         nameless=entry.nameless,
         extra_copies=seen.extra_copies,
         last_pass_is_exact=bool(
@@ -157,6 +154,14 @@ def _gather(connection: Connection, data_type: DataType, entry: Import) -> Evide
         is_partial=entry.partial,
         scope=entry.scope,
     )
+
+
+def _count_stored(connection: Connection, data_type: DataType, entry: Import, distinct: int) -> int:
+    """Whether the import is under half of the table is all that matters, so no more is counted."""
+    if entry.is_first or entry.is_hourly or entry.scope is not Scope.UNSTATED:
+        return 0
+    stored = f"SELECT count(*) FROM (SELECT FROM {vanished.removable_rows(data_type)} LIMIT %s) AS counted"
+    return int(one_value(connection, stored, [2 * max(entry.expected or 0, distinct) + 1]))
 
 
 def _count_seen(

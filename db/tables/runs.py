@@ -10,9 +10,10 @@ from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple
 
-from db.connection import Connection
+from db.connection import Connection, one_value
 from db.model.data_types import DataType
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, SCHEMA, Table
+from db.tables.bulk import array
 
 _BUCKETS = 256
 _BUCKET_STARTS = [b'["%02x' % bucket for bucket in range(_BUCKETS)]
@@ -30,19 +31,24 @@ def home_of(table_name: str) -> str:
     return RUNS if table_name in (LINKS.name, RELATIONSHIPS.name) else COPY_RUNS
 
 
-def add(connection: Connection, data_type: DataType, table: Table, lines: list[bytes]) -> None:
-    """Only the holder of that type's lease may merge them."""
+def add(connection: Connection, data_type: DataType, table: Table, lines: list[bytes]) -> int:
+    """Returns its id. Only the holder of that type's lease may merge it."""
     if not lines:
-        return
+        return 0
     lines.sort()
     line_starts = [0, *accumulate(map(len, lines))]
     offsets = [*(line_starts[bisect_left(lines, start)] for start in _BUCKET_STARTS), line_starts[-1]]
-    statement = (
-        f"COPY {home_of(table.name)} (data_type, table_name, offsets, lines) FROM STDIN (FORMAT binary)"
-    )
-    with connection.cursor().copy(statement) as copy:
-        copy.set_types(["text", "text", "integer[]", "bytea"])
-        copy.write_row((data_type.name, table.name, offsets, b"".join(lines)))
+    statement = f"""
+        INSERT INTO {home_of(table.name)} (data_type, table_name, offsets, lines)
+        VALUES (%s, %s, %s::integer[], %b) RETURNING id
+    """
+    values = [data_type.name, table.name, array(map(str, offsets)), bytearray().join(lines)]
+    return int(one_value(connection, statement, values))
+
+
+def existing(connection: Connection, home: str, ids: Collection[int]) -> set[int]:
+    rows = connection.execute(f"SELECT id FROM {home} WHERE id = ANY (%s::bigint[])", [list(ids)])
+    return {run_id for (run_id,) in rows}
 
 
 def types_with(connection: Connection, home: str) -> set[str]:

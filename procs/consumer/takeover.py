@@ -12,6 +12,7 @@ import asyncio
 import time
 from contextlib import suppress
 from enum import Enum, auto
+from typing import NamedTuple
 
 from procs.broker.connection import Broker, Channel
 from procs.broker.errors import BrokerRefused, BrokerUnavailable
@@ -27,6 +28,7 @@ _QUIET_SECONDS = 0.5  # the broker needs a moment to notice that our own last co
 _TRUSTED_ANSWER_SECONDS = 0.2
 _SILENT_LOCK_SECONDS = 1.5
 _LOCK_QUESTION_INTERVAL = 15  # for one that the broker logs
+_SURVEYED_USABLE_LOCKS = 2
 _WITNESS_MS = 3_600_000  # how long one lasts that a crash has left
 _LOADING = "a load is writing this type, and hands it back when it is done"
 _CONSUMED = "the broker delivers this type to another consumer; this one takes over when that one ends"
@@ -84,19 +86,19 @@ async def wait_to_take_over(
     ask_locks_at = started + _QUIET_SECONDS
     while True:
         await storage.look()
-        abandoned = 0
+        locks = _Locks()
         if time.monotonic() > ask_locks_at:
-            abandoned, interval = await _count_abandoned_locks(broker, channel, topology)
-            ask_locks_at = time.monotonic() + interval
-        if not storage.must_make_way and await _is_unconsumed(channel, topology, abandoned):
+            locks = await _survey_locks(broker, channel, topology)
+            ask_locks_at = time.monotonic() + locks.pause
+        if not storage.must_make_way and await _is_unconsumed(channel, topology, locks.abandoned):
             # This may take hours, in which a node can return, or a consumer come that knows no lock.
             await storage.get_ready()
-            if abandoned and time.monotonic() > ask_locks_at:
+            if locks.abandoned and time.monotonic() > ask_locks_at:
                 continue
-            has_lock = await _take_lock(broker, topology.lock_queue(abandoned))
-            if has_lock and await _is_unconsumed(channel, topology, abandoned):
-                await _leave_witness(broker, topology.witness_queue(abandoned))
-                watch.abandoned = abandoned
+            has_lock = await _take_lock(broker, topology.lock_queue(locks.first_usable))
+            if has_lock and await _is_unconsumed(channel, topology, locks.abandoned):
+                await _leave_witness(broker, topology.witness_queue(locks.first_usable))
+                watch.abandoned = locks.abandoned
                 return channel
         if time.monotonic() - started > _QUIET_SECONDS:
             reporter.enter(State.STANDBY, _LOADING if storage.must_make_way else _CONSUMED)
@@ -106,23 +108,36 @@ async def wait_to_take_over(
 
 
 class _Answer(Enum):
-    THERE = auto()
+    IN_USE = auto()
+    UNUSED = auto()
     REFUSED = auto()  # absent or locked, and the broker logs that
     NODE_DOWN = auto()
 
 
-async def _count_abandoned_locks(broker: Broker, channel: Channel, topology: Topology) -> tuple[int, float]:
-    """Also returns how soon it may be asked again."""
+class _Locks(NamedTuple):
+    abandoned: int = 0
+    first_usable: int = 0
+    pause: float = _LONGEST_PAUSE  # before they may be asked about again
+
+
+async def _survey_locks(broker: Broker, channel: Channel, topology: Topology) -> _Locks:
+    """A lock whose node has returned is usable again, and a later one may have been abandoned since."""
+    usable: list[int] = []
     number = 0
-    while True:
+    while len(usable) < _SURVEYED_USABLE_LOCKS:
         answer = await _ask_about(topology.witness_queue(number), broker, channel, topology)
-        if answer is _Answer.THERE:
-            return number, _LONGEST_PAUSE
+        if answer is _Answer.IN_USE:
+            return _Locks(
+                number - len(usable),
+                min([*usable, number]),
+                _LOCK_QUESTION_INTERVAL if usable else _LONGEST_PAUSE,
+            )
         if answer is _Answer.REFUSED:
             answer = await _ask_about(topology.lock_queue(number), broker, channel, topology)
         if answer is not _Answer.NODE_DOWN:
-            return number, _LOCK_QUESTION_INTERVAL
+            usable.append(number)
         number += 1
+    return _Locks(number - len(usable), usable[0], _LOCK_QUESTION_INTERVAL)
 
 
 async def _ask_about(queue: str, broker: Broker, channel: Channel, topology: Topology) -> _Answer:
@@ -141,7 +156,7 @@ async def _ask_about(queue: str, broker: Broker, channel: Channel, topology: Top
     if isinstance(outcome, BaseException):
         return _Answer.REFUSED
     await asking.close()
-    return _Answer.THERE
+    return _Answer.IN_USE if outcome.consumer_count else _Answer.UNUSED
 
 
 async def _leave_witness(broker: Broker, witness: str) -> None:

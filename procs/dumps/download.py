@@ -7,6 +7,7 @@ import re
 import ssl
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,7 @@ from xxhash import xxh3_128
 from db.errors import Outage
 from db.retrying import LONGEST_RETRY_AFTER, Retry
 from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
-from procs.dumps.proxies import proxy_for
+from procs.dumps.proxies import proxy_for, proxy_variable
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
 
@@ -32,7 +33,7 @@ T = TypeVar("T")
 
 _GONE = (404, 410)
 _NO_HEAD = (403, 405, 501)  # the first is from an address that is signed for GET alone
-_ABOUT_RANGE = (206, 416)
+_ABOUT_RANGE = (206, 400, 412, 416)
 _SLOW_DOWN = (429, 503)
 _CONTENT_RANGE = re.compile(r"bytes +(?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?P<size>\d+|\*)", re.IGNORECASE)
 _LONGEST_INTERVAL = 4
@@ -106,9 +107,7 @@ class Url:
             with closing(response):
                 _require_success(self, response)
                 size = None if _is_encoded(self, response) else _length(response)
-                return Head(
-                    size or None, response.headers.get("ETag") or response.headers.get("Last-Modified")
-                )
+                return Head(size or None, _stamp(response))
 
         return _retrying(self, ask, self.timeout)
 
@@ -125,6 +124,7 @@ class _Download(io.RawIOBase):
         self._unread = memoryview(b"")
         self._start = self._position = start
         self._digest = xxh3_128()  # of all that has come
+        self._stamp: str | None = None
         self._validator: str | None = None
         self._size: int | None = None
         self._range_end: int | None = None  # if this response is a range
@@ -199,8 +199,9 @@ class _Download(io.RawIOBase):
             raise NotYet(f"{self._url} was withdrawn while it was being downloaded: try again later.")
         if not (headers and response.status_code in _ABOUT_RANGE):
             _require_success(self._url, response)
-        is_encoded = _is_encoded(self._url, response)
-        self._parts = filter(None, response.iter_bytes() if is_encoded else response.iter_raw())
+        self._parts = filter(
+            None, _decoded(response) if _is_encoded(self._url, response) else response.iter_raw()
+        )
         return response
 
     def _go_on(self, response: httpx.Response) -> bytes | None:
@@ -209,9 +210,9 @@ class _Download(io.RawIOBase):
         if not stated or _is_encoded(self._url, response):
             return None
         size = None if stated["size"] == "*" else int(stated["size"])
-        if None not in (size, self._size) and size != self._size:
+        if stated["first"] and None not in (size, self._size) and size != self._size:
             raise self._changed()
-        if self._validator and _validator(response) not in (None, self._validator):
+        if self._stamp and _stamp(response) not in (None, self._stamp):
             return None
         if stated["first"] is None:  # it has nothing past our position
             if size != self._position:
@@ -222,7 +223,8 @@ class _Download(io.RawIOBase):
         if not first <= self._position < end:
             return None
         self._size, self._range_end, self._is_unframed = size or self._size, end, False
-        self._validator = self._validator or _validator(response)
+        if not self._stamp:
+            self._stamp, self._validator = _stamp(response), _validator(response)
         return self._skip(self._position - first, lambda _known: None)
 
     def _start_over(self, response: httpx.Response) -> bytes:
@@ -236,7 +238,7 @@ class _Download(io.RawIOBase):
         rest = self._skip(self._position - self._start, digest.update)
         if digest.digest() != self._digest.digest():
             raise self._changed()
-        self._size, self._validator = size, _validator(response)
+        self._size, self._stamp, self._validator = size, _stamp(response), _validator(response)
         self._takes_ranges = not is_encoded  # a range would count the encoded bytes
         self._is_unframed = size is None and not is_encoded and "Transfer-Encoding" not in response.headers
         return rest
@@ -314,6 +316,25 @@ def _is_encoded(url: Url, response: httpx.Response) -> bool:
     return coding not in ("", "identity") and not url.name.lower().endswith("gz")
 
 
+def _decoded(response: httpx.Response) -> Iterator[bytes]:
+    """httpx would take a gzip stream that is cut short for a whole one."""
+    if not response.headers["Content-Encoding"].strip().lower().endswith("gzip"):
+        yield from response.iter_bytes()
+        return
+    unpacker = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    try:
+        yield from map(unpacker.decompress, response.iter_raw())
+    except zlib.error as error:
+        raise httpx.DecodingError(str(error)) from None
+    if not unpacker.eof:
+        raise httpx.ReadError("it ended early")
+
+
+def _stamp(response: httpx.Response) -> str | None:
+    """It changes when the file does."""
+    return str(response.headers.get("ETag") or response.headers.get("Last-Modified") or "") or None
+
+
 def _length(response: httpx.Response) -> int | None:
     text = response.headers.get("Content-Length", "")
     return int(text) if text.isdecimal() else None
@@ -337,7 +358,7 @@ def _require_success(url: Url, response: httpx.Response) -> None:
     if status in (400, 401, 403):
         raise AccessRefused(f"{url}: the server refuses access ({status}).")
     if not response.is_success:
-        raise Failure(f"{url}: the server answers {status}.")
+        raise Failure(f"{url}: the server answers {status}{_through_proxy(url)}.")
 
 
 def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
@@ -352,12 +373,17 @@ def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
         ) as error:
             raise Failure(f"{url} cannot be fetched ({type(error).__name__}).") from None
         except httpx.TransportError as error:
-            raise _Unavailable(_explain(url, error)) from None
+            raise _Unavailable(_explain(url, error) + _through_proxy(url)) from None
 
     try:
         return Retry(_Unavailable, patience).call(attempt)
     except _Unavailable as last:
         raise TryLater(f"{url} cannot be fetched now: {last}. Try again later.", last.retry_after) from None
+
+
+def _through_proxy(url: Url) -> str:
+    variable = proxy_variable(httpx.URL(url.address), os.environ)
+    return f" (through the proxy in {variable})" if variable else ""
 
 
 def _explain(url: Url, error: BaseException) -> str:
@@ -380,5 +406,6 @@ def _retry_after(response: httpx.Response) -> float:
     if text.isdecimal():
         return int(text[:9])
     with suppress(ValueError, TypeError):
-        return max((parsedate_to_datetime(text) - datetime.now(UTC)).total_seconds(), 0)
+        moment = parsedate_to_datetime(text)
+        return max((moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)
     return 0

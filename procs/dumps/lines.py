@@ -61,7 +61,6 @@ class LongLine:
     """It waits in a file, so that only the process that parses it ever holds it. The file goes with this."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
-        file.flush()
         descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, descriptor)
         self._path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
@@ -92,6 +91,7 @@ class Joiner:
     def __init__(self) -> None:
         self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
         self._length = 0
+        self._problem: str | None = None  # why the line that is being held is lost
 
     @property
     def held_bytes(self) -> int:
@@ -117,23 +117,33 @@ class Joiner:
             yield self._take()
 
     def close(self) -> None:
-        self._start.close()
+        with suppress(OSError):
+            self._start.close()
 
     def _hold(self, text: bytes) -> None:
         self._length += len(text)
-        if self._length <= LONGEST_LINE:
-            self._start.write(text)
+        if self._length > LONGEST_LINE:
+            self._problem = f"longer than the limit of {LONGEST_LINE:,} bytes"
+        if not self._problem:
+            try:
+                self._start.write(text)
+                self._start.flush()
+            except OSError as error:
+                self._problem = f"too long to be kept in TMPDIR: {error.strerror}"
 
     def _take(self) -> Lines:
-        length, self._length = self._length, 0
-        with self._start as start:
-            self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
-            if length > LONGEST_LINE:
-                return LostLine(f"longer than the limit of {LONGEST_LINE:,} bytes")
-            if length > _LONGEST_IN_MEMORY:
-                return LongLine(start, length)
-            start.seek(0)
-            return start.read()
+        line: Lines
+        if self._problem:
+            line = LostLine(self._problem)
+        elif self._length > _LONGEST_IN_MEMORY:
+            line = LongLine(self._start, self._length)
+        else:
+            self._start.seek(0)
+            line = self._start.read()
+        self.close()
+        self._start = SpooledTemporaryFile(_LONGEST_IN_MEMORY)  # noqa: SIM115
+        self._length, self._problem = 0, None
+        return line
 
 
 def _split(text: bytes) -> list[bytes]:

@@ -12,18 +12,23 @@ from procs.runtime.errors import Failure
 _CURLS_PORT = 1080
 
 
-def proxy_for(url: httpx.URL, environment: Mapping[str, str]) -> str | None:
-    """A variable that this request does not need is never a failure."""
+def proxy_variable(url: httpx.URL, environment: Mapping[str, str]) -> str | None:
+    """The one that names this request's proxy, if it takes one."""
     variable = _first_set(environment, f"{url.scheme}_proxy") or _first_set(environment, "all_proxy")
     exceptions = environment.get(_first_set(environment, "no_proxy") or "", "")
-    if not variable or any(_names(entry, url) for entry in re.findall(r"[^,\s]+", exceptions)):
+    return None if any(_names(entry, url) for entry in re.findall(r"[^,\s]+", exceptions)) else variable
+
+
+def proxy_for(url: httpx.URL, environment: Mapping[str, str]) -> str | None:
+    """A variable that this request does not need is never a failure."""
+    if not (variable := proxy_variable(url, environment)):
         return None
     text = environment[variable].strip()
     with suppress(httpx.InvalidURL):
         proxy = httpx.URL(text if "://" in text else f"http://{text}")
         if proxy.scheme in ("http", "https") and proxy.host:
             # httpx forgets a port that is its scheme's usual one.
-            has_port = proxy.scheme == "https" or re.search(r":\d+/?$", text)
+            has_port = proxy.scheme == "https" or re.search(r":\d+(/[^@]*)?$", text)
             return str(proxy if has_port else proxy.copy_with(port=_CURLS_PORT))
     # Its value is not quoted, since it may hold a password.
     raise Failure(

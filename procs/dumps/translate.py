@@ -33,7 +33,7 @@ _WORTH_REMEMBERING, _MOST_REMEMBERED = 4, 40_000  # relations
 _NOTHING_LISTED = Listed(b"", b"", (None, None))
 _pack = msgspec.msgpack.Encoder().encode
 _encode = msgspec.json.Encoder().encode
-_encode_in_any_key_order = msgspec.json.Encoder(order="deterministic").encode
+_pack_in_any_key_order = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
 class _ListedLink(Link, omit_defaults=True):
@@ -127,9 +127,11 @@ class Translator:
         if line.relations and not _KNOWN_TARGETS.issuperset([each.target_type for each in line.relations]):
             unusual = _unusual_targets(text)
         try:
-            line_digest = digest(_encode_in_any_key_order((self._digest_seed, line, list(unusual.values()))))
+            line_digest = digest(_pack_in_any_key_order((self._digest_seed, line, list(unusual.values()))))
         except RecursionError:
             raise BadMessage("nested too deeply") from None
+        except OverflowError:  # which JSON has no limit for
+            line_digest = digest(encode_canonically((self._digest_seed, line)))
         translate = partial(self._translate, mbid, line, unusual)
         return Envelope(
             b"", mbid, has_catalogue=self._with_catalogue, line_digest=line_digest, translate=translate
@@ -208,7 +210,7 @@ class Translator:
         """The entities with the most relations are also those that come again and again."""
         if len(relations) < _WORTH_REMEMBERING:
             return self._listed(mbid, relations)
-        key = digest(_encode((mbid, relations)))
+        key = digest(_encode(relations) + mbid.encode())
         if key not in self._remembered:
             self._remembered_relations += len(relations)
             if self._remembered_relations > _MOST_REMEMBERED:

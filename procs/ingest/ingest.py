@@ -162,8 +162,8 @@ class Ingest:
                 continue
             try:
                 self._judge(job, database, part[0], failure)
-            except TimedOut:
-                raise
+            except TimedOut as timeout:
+                raise timeout.for_any_write() from None
             except WriteFailed as unexplained:
                 postponed.append(unexplained)  # a row that another record leaves may settle the question
         if postponed and len(job.unwritten) == unwritten_before:

@@ -10,6 +10,7 @@ from tests.benchmarks.commands import commands_round
 from tests.benchmarks.extremes import extremes_round
 from tests.benchmarks.full_size import full_size_round
 from tests.benchmarks.imports import import_round
+from tests.benchmarks.large_dump import large_dump_round
 from tests.benchmarks.loads import loads_round
 from tests.benchmarks.messages import SHAPES
 from tests.benchmarks.migrations import migrations_round
@@ -24,6 +25,7 @@ SUITES = {
     "commands": commands_round,
     "migrations": migrations_round,
     "starts": starts_round,
+    "large-dump": large_dump_round,
     "full-size": full_size_round,
 }
 
@@ -32,7 +34,8 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Reports medians over the rounds.")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["imports", "loads", "extremes"])
     parser.add_argument("--records", type=int, default=200_000)
-    parser.add_argument("--dump-records", type=int, default=60_000, help="for the suite `loads`")
+    parser.add_argument("--dump-records", type=int, default=50_000, help="for the suite `loads`")
+    parser.add_argument("--dump-copies", type=int, default=28, help="of that, for the suite `large-dump`")
     parser.add_argument("--copies", type=int, default=68, help="of --records, for the suite `full-size`")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)

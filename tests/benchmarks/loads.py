@@ -14,7 +14,7 @@ import psutil
 from psycopg.conninfo import make_conninfo
 
 from procs.runtime.database import connection_parameters
-from tests.benchmarks.meter import settle
+from tests.benchmarks.meter import WAL, settle
 from tests.support.dump_workload import FIRST_SEQUENCE, MOSTLY_ARTISTS, SHARE, Edition
 from tests.support.queries import documented_queries, write_examples
 from tests.support.site import BIN, Site
@@ -30,21 +30,21 @@ def loads_round(servers, options):
     with closing(Site(servers.environment)) as site:
         settle(site, servers)
         conninfo = make_conninfo(**connection_parameters(site.settings))
-        baseline = figures["DuckDB baseline"] = _measure(site, sys.executable, _BASELINE, first, conninfo)
+        baseline = figures["DuckDB baseline"] = measure(site, sys.executable, _BASELINE, first, conninfo)
     with closing(Site(servers.environment)) as site:
         for case, folder in (("first load", first), ("same dump again", first), ("next edition", following)):
             settle(site, servers)
-            measured = _measure(site, BIN / "brainztableinator", "load", folder)
+            measured = measure(site, BIN / "brainztableinator", "load", folder)
             figures[case] = {"times as fast": baseline["seconds"] / measured["seconds"]} | measured
             if case == "first load":
                 figures["disk"] = _disk(site)
-        figures["an hourly dump"] = _measure(site, BIN / "brainztableinator", "load", hourly)
+        figures["an hourly dump"] = measure(site, BIN / "brainztableinator", "load", hourly)
         site.command("verify")
-        figures["documented queries"] = _time_queries(site)
+        figures["documented queries"] = time_queries(site)
 
         reading = [BIN / "brainztableinator", "load", "--dry-run", first / "release.tar.xz"]
         cores = sorted(os.sched_getaffinity(0))[:2]
-        one, two = (_measure(site, "taskset", "-c", ",".join(map(str, cores[:n])), *reading) for n in (1, 2))
+        one, two = (measure(site, "taskset", "-c", ",".join(map(str, cores[:n])), *reading) for n in (1, 2))
         figures["reading releases"] = {"× two cores against one": one["seconds"] / two["seconds"]} | two
     return figures
 
@@ -67,14 +67,15 @@ def _write(folder, options, number):
         small[0].write_hourly(folder, small[1], FIRST_SEQUENCE + 85)
 
 
-def _measure(site, *command):
-    started, peak = time.monotonic(), 0
+def measure(site, *command):
+    wal, started, peak = site.value(WAL), time.monotonic(), 0
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = psutil.Popen(list(map(str, command)), env=site.environment, **silent)
     while True:
         with suppress(psutil.TimeoutExpired):
             assert process.wait(_SAMPLE_SECONDS) == 0, command[:3]
-            return {"seconds": time.monotonic() - started, "peak MB": peak}
+            seconds = time.monotonic() - started
+            return {"seconds": seconds, "peak MB": peak, "WAL MB": float(site.value(WAL) - wal) / 1e6}
         with suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(each.memory_full_info().pss for each in family) / 1e6)
@@ -86,13 +87,11 @@ def _disk(site):
 
     return {
         "MB": site.value("SELECT pg_database_size(current_database())") / 1e6,
-        "bytes a track": size("tracks") / site.count("tracks"),
-        "bytes a release without them": size("releases", "media", "release_labels", "release_events")
-        / site.count("releases"),
+        "of it tracks and recordings": size("tracks", "recordings") / 1e6,
     }
 
 
-def _time_queries(site):
+def time_queries(site):
     recipe, queries = documented_queries()
     site.command("load", write_examples(site.folder / "examples"))
     site.sql(recipe)

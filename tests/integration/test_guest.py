@@ -198,6 +198,37 @@ def test_more_workers_than_a_session_pool_has_room_for(private_site, servers, ed
     assert_holds(private_site, editions.content[0])
 
 
+def test_a_session_pool_that_is_too_small_is_named(private_site, servers, editions):
+    with pgbouncer(private_site, servers.postgres.port, "session", pool=2) as port:
+        done = private_site.command("load", editions[0], status=1, POSTGRES_HOST=f"127.0.0.1:{port}")
+    assert "only 2 could be had" in done.stderr
+
+
+def test_check_names_only_a_published_table_that_has_lost_its_key(site):
+    site.command("migrate", "--catalogue")
+    site.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    site.command("check")
+    site.sql("ALTER TABLE musicbrainz.ingest_rivals REPLICA IDENTITY NOTHING")
+    assert "ingest_rivals" in site.command("check", status=1).stdout
+
+
+def test_a_long_line_that_tmpdir_has_no_room_for_costs_only_itself(site):
+    lines = lines_of("artists", [record(1), record(2, disambiguation="x" * 30_000_000), record(3)])
+    (site.folder / "artist.tar.xz").write_bytes(archive("artist", lines, block_size="8MiB"))
+    script = f'ulimit -f 16000; exec "{BIN}/brainztableinator" load artist.tar.xz'
+    report = site.command("-c", script, program="bash", status=1).stderr
+    assert ("line 2: too long to be kept in TMPDIR" in report, site.count("artists")) == (True, 2)
+
+
+def test_a_server_that_refuses_a_download_for_a_day_is_asked_no_more(site, server):
+    release(server, FIRST, records(3))
+    for packet in range(101, 106):
+        release_hourly(server, packet, [record(1, name=str(packet))])
+    server.mishaps["json-dump-101/label.tar.xz"] = ["come back tomorrow"]
+    sync(site, *LABELS, status=1, METABRAINZ_TOKEN=TOKEN)
+    assert "json-dump-101" in server.requests[-1].path
+
+
 def test_a_load_keeps_within_the_pool_size(site, editions):
     loading, most = site.launch("load", editions[0], POSTGRES_POOL_MAX_SIZE=4), 0
     with site.connect() as connection:
@@ -220,11 +251,11 @@ def test_a_line_that_kills_its_worker_costs_only_itself(site, server, block_size
         site,
         """
 import os
-from procs.dumps.translate import _Translator
-translate = _Translator.__call__
-def translate_or_die(self, line):
-    return os.kill(os.getpid(), 9) if b"deadly" in line else translate(self, line)
-_Translator.__call__ = translate_or_die
+from procs.dumps.translate import Translator
+skim = Translator.skim
+def skim_or_die(self, line):
+    return os.kill(os.getpid(), 9) if b"deadly" in bytes(line) else skim(self, line)
+Translator.skim = skim_or_die
 """,
     )
     release(server, FIRST, records(300))

@@ -1,6 +1,7 @@
 """A stand-in on loopback for MusicBrainz's two download servers. It can misbehave on request."""
 
 import json
+import mmap
 import threading
 import time
 from contextlib import suppress
@@ -43,6 +44,14 @@ class DumpServer:
         self._server.server_close()
 
 
+def _mapped(file):
+    """A benchmark's archive can have gigabytes."""
+    if file.stat().st_size < 2**26:
+        return file.read_bytes()
+    with file.open("rb") as opened:
+        return memoryview(mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ))
+
+
 class _Request:
     def __init__(self, handler):
         self.method, self.headers, self.target = handler.command, handler.headers, handler.path
@@ -79,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         file = (owner.hourly if is_hourly else owner.full) / path.split("/", 3 if is_hourly else 2)[-1]
         if mishap == "withdrawn" or not file.is_file():
             return self._answer(404)
-        content, status, headers = file.read_bytes(), 200, {}
+        content, status, headers = _mapped(file), 200, {}
         if owner.knows_ranges:
             headers["ETag"] = f'"{file.stat().st_mtime_ns}"'
             if (asked := self.headers["Range"]) and self.headers["If-Range"] in (None, headers["ETag"]):

@@ -84,6 +84,13 @@ WHOLE = answer(200, FILE)
             answer(200, length=SIZE),
             part(400, SIZE),
         ],
+        "another weak tag": [answer(200, FILE, cut=400, ETag='W/"a"'), part(400, SIZE, ETag='W/"b"'), WHOLE],
+        "416 for another variant": [BROKEN, answer(416, Content_Range="bytes */20"), WHOLE],
+        "412 for any range": [BROKEN, answer(412), WHOLE],
+        "gzip that a break ends": [
+            answer(200, gzip.compress(FILE)[:-30], length=None, Content_Encoding="x-gzip"),
+            answer(200, gzip.compress(FILE), Content_Encoding="x-gzip"),
+        ],
         "gzip on the way": [
             answer(200, gzip.compress(FILE), cut=-30, Content_Encoding="gzip"),
             answer(200, gzip.compress(FILE), Content_Encoding="gzip"),
@@ -156,3 +163,10 @@ def test_variables_that_a_download_does_not_need_cost_it_nothing(monkeypatch):
     monkeypatch.setenv("no_proxy", "fd00::/8,127.0.0.1")
     with serving([WHOLE]) as (url, _):
         assert url.read_small() == FILE
+
+
+def test_a_proxy_that_is_down_is_named(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "example.org")
+    with pytest.raises(TryLater, match="through the proxy in http_proxy"):
+        Url("http://127.0.0.1:2/file", timeout=0.1).read_small()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from db.connection import Database
-from db.errors import DatabaseUnavailable, NeedsPerson
+from db.errors import DatabaseUnavailable, NeedsPerson, Persistent
 from procs.dumps.options import LoadOptions
 from procs.ingest.pool import connection_limit
 from procs.runtime.database import new_database
@@ -57,6 +57,11 @@ def of_database(
         # The other half is for a service and for readers.
         wanted = wanted.within(min(limit // 2, settings.postgres_pool_max_size))
     found = 1 + _try_connections(settings, wanted.connections - 1)
+    if found < _FEWEST_CONNECTIONS:
+        raise Persistent(
+            f"A load needs {_FEWEST_CONNECTIONS} connections, and only {found} could be had:"
+            " enlarge the pooler's pool, or close other connections."
+        )
     if found < wanted.connections:
         say(
             f"The database has only {found} connections to spare, of {wanted.connections} that could be used."

@@ -1,6 +1,7 @@
 """What an import works with, and the work on a type's tables that comes before and after it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -148,12 +149,26 @@ class Context:
         to_index = [
             each.data_type for each in standings if options.with_catalogue and not each.is_half_filled
         ]
-        with suppress(Failure):  # side by side first; a type whose index fails is told so below
-            if options.waits_for_others or any(each.unfinished for each in standings):
-                self.build([index for each in to_index for index in indexes.of_type(each)], None)
+        unlocked = []
         for current in standings:
             try:
-                self._finish_type(current, options, builds=current.data_type in to_index)
+                missing = (
+                    self._missing(indexes.of_type(current.data_type), None)
+                    if current.data_type in to_index
+                    else []
+                )
+                if missing or current.unfinished:
+                    self.require_unlocked(current.data_type, options)
+                    unlocked.append((current, missing))
+            except Failure as failure:
+                yield Failed(failure, current.data_type)
+        wanted = dict.fromkeys(index for _, missing in unlocked for index in missing)
+        builds = {
+            index: self.workers.start_chore(partial(indexes.build, wanted=[index]), None) for index in wanted
+        }
+        for current, missing in unlocked:
+            try:
+                self._finish_type(current, options, [builds[index] for index in missing])
             except Failure as failure:
                 yield Failed(failure, current.data_type)
 
@@ -161,16 +176,14 @@ class Context:
         chores = [partial(indexes.build, wanted=[index]) for index in self._missing(wanted, data_type)]
         self.workers.do_chores(chores, data_type)
 
-    def _finish_type(self, current: Standing, options: LoadOptions, *, builds: bool) -> None:
+    def _finish_type(self, current: Standing, options: LoadOptions, builds: list[Future[None]]) -> None:
         data_type = current.data_type
-        missing = self._missing(indexes.of_type(data_type), data_type) if builds else []
-        if not (missing or current.unfinished):
-            return
-        self.require_unlocked(data_type, options)
-        self.build(missing, data_type)
+        wait(builds)
         self._analyze(
             [*data_type.tables(with_catalogue=options.with_catalogue), LINKS, RELATIONSHIPS], data_type
         )
+        for build in builds:
+            build.result()
         if current.unfinished:
             self.write(
                 partial(standing.note_finished, data_type=data_type, import_id=current.unfinished), data_type

@@ -48,6 +48,8 @@ class Loader:
                 partial(capacity.of_database, settings, options, database, reporting.say)
             )
         others = [new_database(settings) for _ in range(types_at_once - 1)]
+        for each in [database, *others]:
+            each.compresses_wal = True
         for each in others:
             self._cleanup.callback(each.abandon)
         reporting.spare_databases = [database, *others]

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -67,6 +67,7 @@ class _Worker:
 
     def __init__(self, settings: Settings, pipe: Connection) -> None:
         self._pool = Pool(partial(new_database, settings))
+        self._pool.first.compresses_wal = True
         self._retrying = partial(retrying, tell=lambda reason: pipe.send(_OutageNews(reason)))
         self._ingests: dict[str, Ingest] = {}  # by type; each remembers what size of write gets through
 
@@ -243,8 +244,16 @@ class Workers:
 
     def do_chores(self, chores: Iterable[Callable[[Database], None]], data_type: DataType | None) -> None:
         """Side by side, each on a worker's connection."""
-        for running in [self._request(_Work(data_type, chore=chore)) for chore in chores]:
-            running.result()
+        running = [self.start_chore(chore, data_type) for chore in chores]
+        try:
+            for each in running:
+                each.result()
+        except Exception:
+            wait([each for each in running if not each.cancel()])  # nothing may be written behind our back
+            raise
+
+    def start_chore(self, chore: Callable[[Database], None], data_type: DataType | None) -> Future[None]:
+        return self._request(_Work(data_type, chore=chore))
 
     def close(self) -> None:
         for process in self._processes:

@@ -6,19 +6,22 @@ there is asked for again, until a later dump has existed for hours or a full dum
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from urllib.parse import urlencode
 
 from db.mirror import Mirror
 from db.model.data_types import DataType
 from procs.dumps.download import Pace, Url
-from procs.dumps.errors import AccessRefused, NotFound
+from procs.dumps.errors import AccessRefused, Busy, DatabaseUnfit, NewerFormat, NotFound, TryLater
+from procs.dumps.events import Event, Failed, Finished
 from procs.dumps.remote import archive_name, describe
 from procs.dumps.sources import Source
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 
 REQUESTS_A_SECOND = 4  # MetaBrainz bans clients that hammer it
+_MOST_FAILURES_IN_A_ROW = 3  # then it is the server that fails, and not one type's archive
 _LATE_SECONDS = 6 * 3600
 _LATE_PACKETS = 24
 _MOST_PACKETS = 24 * 14  # an older gap is left to the next full dump
@@ -51,6 +54,59 @@ class HourlyDumps:
             return describe(self._api / f"json-dumps/json-dump-{packet}/{archive_name(data_type)}", data_type)
         except NotFound:
             return None
+
+
+class Search:
+    """One round's questions to that server. It stops asking for what could not be had or used anyway."""
+
+    def __init__(self, server: HourlyDumps) -> None:
+        self.absent: dict[DataType, list[int]] = defaultdict(list)
+        self.latest_seen = 0  # the last packet with any type's archive
+        self._server = server
+        self._given_up: set[DataType] = set()
+        self._failed_questions = self._failed_downloads = 0  # in a row
+        self._must_wait = False
+
+    def look_for(self, packet: int, data_types: Iterable[DataType]) -> tuple[list[Source], list[Failed]]:
+        sources, failures = [], []
+        for data_type in data_types:
+            if data_type in self._given_up or self._is_over:
+                continue
+            try:
+                source = self._server.look_for(packet, data_type)
+            except Failure as failure:
+                self._given_up.add(data_type)
+                self._failed_questions += 1
+                self._heed(failure)
+                failures.append(Failed(failure, None if self._is_over else data_type))
+                continue
+            self._failed_questions = 0
+            if source:
+                sources.append(source)
+                self.latest_seen = packet
+            else:
+                self.absent[data_type].append(packet)
+        return sources, failures
+
+    def note(self, event: Event) -> None:
+        """What has come of loading an archive."""
+        if isinstance(event, Finished):
+            self._failed_downloads = 0
+        elif isinstance(event, Failed) and event.data_type:
+            if isinstance(event.failure, Busy | NewerFormat | DatabaseUnfit):
+                self._given_up.add(event.data_type)  # its later ones would fare no better
+            elif isinstance(event.failure, TryLater | AccessRefused):
+                self._failed_downloads += 1
+                self._heed(event.failure)
+
+    @property
+    def _is_over(self) -> bool:
+        return (
+            self._must_wait or max(self._failed_questions, self._failed_downloads) >= _MOST_FAILURES_IN_A_ROW
+        )
+
+    def _heed(self, failure: Failure) -> None:
+        self._must_wait |= isinstance(failure, TryLater) and failure.seconds > 0
 
 
 def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:

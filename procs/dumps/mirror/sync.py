@@ -17,7 +17,7 @@ from db.model.data_types import ALL_TYPES, DataType
 from db.model.envelopes import Scope
 from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import Busy, DatabaseUnfit, NewerFormat, NotFound, NotYet, TooOld, TryLater
+from procs.dumps.errors import Busy, DatabaseUnfit, NotFound, NotYet, TooOld, TryLater
 from procs.dumps.events import Behind, Event, Failed, Finished, Notice
 from procs.dumps.loading.held_records import retry_refused
 from procs.dumps.loading.importing import fingerprint, identity
@@ -35,7 +35,6 @@ from procs.runtime.units import size_text
 T = TypeVar("T")
 
 _RETRY_SECONDS = 300  # after a failed round, unless SYNC_INTERVAL is shorter
-_MOST_FAILURES_IN_A_ROW = 3  # then it is the server that fails, and not one type's archive
 
 
 class Sync:
@@ -294,39 +293,15 @@ class _Round:
                 wanted[packet].append(data_type)
         self._save()
 
-        absent: dict[DataType, list[int]] = defaultdict(list)
-        unreachable: set[DataType] = set()
-        latest_seen = failures_in_a_row = 0
+        search = hourly.Search(server)
         for packet in sorted(wanted):
-            sources = []
-            for data_type in wanted[packet]:
-                if data_type in unreachable or failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                    continue
-                try:
-                    source = server.look_for(packet, data_type)
-                except Failure as failure:
-                    unreachable.add(data_type)
-                    is_told_to_wait = isinstance(failure, TryLater) and failure.seconds
-                    failures_in_a_row += _MOST_FAILURES_IN_A_ROW if is_told_to_wait else 1
-                    yield Failed(failure, data_type if failures_in_a_row < _MOST_FAILURES_IN_A_ROW else None)
-                    continue
-                failures_in_a_row = 0
-                if source:
-                    sources.append(source)
-                else:
-                    absent[data_type].append(packet)
-            if sources:
-                latest_seen = packet
-                for event in self._apply(packet, sources, rewrite=packet in repeated):
-                    if (
-                        isinstance(event, Failed)
-                        and event.data_type
-                        and isinstance(event.failure, Busy | NewerFormat)
-                    ):
-                        unreachable.add(event.data_type)  # its later ones would fare no better
-                    yield event
-        for data_type, packets in absent.items():
-            hourly.give_up_on_absent(self._mirrors[data_type.name], packets, latest_seen, time.time())
+            sources, failures = search.look_for(packet, wanted[packet])
+            yield from failures
+            for event in self._apply(packet, sources, rewrite=packet in repeated) if sources else ():
+                search.note(event)
+                yield event
+        for data_type, packets in search.absent.items():
+            hourly.give_up_on_absent(self._mirrors[data_type.name], packets, search.latest_seen, time.time())
         self._save()
 
     def _packets_for(self, data_type: DataType, newest: int) -> tuple[set[int], set[int]]:
