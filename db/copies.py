@@ -141,7 +141,7 @@ def settle_some(connection: Connection, data_type: DataType) -> bool:
         SELECT import_id, copy FROM {RIVALS} WHERE import_id = (
             SELECT max(import_id) FROM {RIVALS}
             WHERE import_id IS NOT NULL
-                AND import_id NOT IN (SELECT id FROM {IMPORTS} WHERE state = 'running')
+                AND import_id IN (SELECT id FROM {IMPORTS} WHERE completed_at IS NOT NULL)
         ) LIMIT {_OFFERS_A_TRANSACTION}
         """,
         binary=True,
@@ -171,14 +171,14 @@ def _look_up(connection: Connection, data_type: DataType, mbids: Iterable[str]) 
     return {mbid: _Stored(digest, has_line) for mbid, digest, has_line in rows}
 
 
-def _holders(data_type: DataType) -> str:
-    """For a FROM clause, after `entity`."""
+def _holdings(data_type: DataType) -> str:
+    """For a FROM clause, with the parameter `mbids`. It costs one scan while the host has no index yet."""
     assert data_type.embedding
-    table = data_type.embedding.table
-    return f"""LATERAL (
-        SELECT {table.owner_column} FROM {table} WHERE {data_type.embedding.column} = entity.mbid
-        UNION SELECT mbid FROM {data_type.table} WHERE mbid = entity.mbid AND has_line
-    ) AS holding (holder)"""
+    table, column = data_type.embedding.table, data_type.embedding.column
+    return f"""(
+        SELECT {column}, {table.owner_column} FROM {table} WHERE {column} = ANY (%(mbids)s::uuid[])
+        UNION SELECT mbid, mbid FROM {data_type.table} WHERE mbid = ANY (%(mbids)s::uuid[]) AND has_line
+    ) AS holding (mbid, holder)"""
 
 
 def _upheld(
@@ -189,10 +189,10 @@ def _upheld(
         return set()
     agreeing = connection.execute(
         f"""
-        SELECT mbid, holder FROM unnest(%s::uuid[]) AS entity (mbid), {_holders(data_type)}
-        WHERE NOT EXISTS (SELECT FROM {RIVALS} WHERE mbid = entity.mbid AND holder = holding.holder)
+        SELECT mbid, holder FROM {_holdings(data_type)}
+        WHERE NOT EXISTS (SELECT FROM {RIVALS} WHERE mbid = holding.mbid AND holder = holding.holder)
         """,
-        [array(mbids)],
+        {"mbids": array(mbids)},
     ).fetchall()
     seen = ordering.seen_by(connection, imports, {holder for _, holder in agreeing})
     return {mbid for mbid, holder in agreeing if holder in seen}
@@ -256,15 +256,19 @@ def _replace(
         [b"[%b]" % b",".join([copy.row for copy in winners])],
     )
     changed = [copy for copy in winners if stored[copy.mbid].digest not in (None, copy.digest)]
-    mbids = array(copy.mbid for copy in changed)
-    connection.execute(
-        f"""
-        INSERT INTO {RIVALS} (mbid, holder, digest) SELECT mbid, holder, digest
-        FROM unnest(%s::uuid[], %s::bigint[]) AS entity (mbid, digest), {_holders(data_type)}
-        ON CONFLICT DO NOTHING
-        """,
-        [mbids, array(str(stored[copy.mbid].digest) for copy in changed)],
-    )
+    if changed:
+        connection.execute(
+            f"""
+            INSERT INTO {RIVALS} (mbid, holder, digest)
+            SELECT mbid, holder, digest FROM {_holdings(data_type)}
+            JOIN unnest(%(mbids)s::uuid[], %(digests)s::bigint[]) AS replaced (mbid, digest) USING (mbid)
+            ON CONFLICT DO NOTHING
+            """,
+            {
+                "mbids": array(copy.mbid for copy in changed),
+                "digests": array(str(stored[copy.mbid].digest) for copy in changed),
+            },
+        )
     connection.execute(
         f"DELETE FROM {RIVALS} WHERE (mbid, digest) IN (SELECT * FROM unnest(%s::uuid[], %s::bigint[]))",
         [array(copy.mbid for copy in winners), array(str(copy.digest) for copy in winners)],

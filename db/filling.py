@@ -25,11 +25,13 @@ from db.model.records import Listing, Record, RelationshipKey, link_lines, listi
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
 from db.tables import changes, relationships, runs
 from db.tables.bulk import copy_json_lines, select_from_json
-from db.tables.changes import ChangeKind, Log
+from db.tables.changes import Log
 from db.tables.runs import Share
 
 Chore = Callable[[Database], None]
 
+_OUR_UNIQUE_KEYS = ["relationships_natural_key", "external_links_mbid_entity_type_service_name_url_key"]
+_NEVER_NULL = ["id", "name", "has_line", *LINKS.columns, *list(RELATIONSHIPS.columns)[:5]]
 _LINES_A_TRANSACTION = 20_000
 _LONGEST_SURELY_INDEXED = 2000
 # A line begins with its MBID, or with a relationship's two.
@@ -138,11 +140,13 @@ def _has_users_rules(connection: Connection, tables: list[Table]) -> bool:
         SELECT EXISTS (
             SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND own IN (conrelid, confrelid)
             UNION ALL SELECT FROM pg_trigger WHERE tgrelid = own AND NOT starts_with(tgname, 'ingest_')
-            UNION ALL SELECT FROM pg_index  -- our own keys are primary, or have four columns or more
-            WHERE indrelid = own AND indisunique AND NOT indisprimary AND indnkeyatts < 4
+            UNION ALL SELECT FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid WHERE indrelid = own
+                AND (indexprs IS NOT NULL OR (indisunique AND NOT indisprimary AND relname <> ALL (%s)))
+            UNION ALL SELECT FROM pg_attribute WHERE attrelid = own AND attnum > 0
+                AND (attgenerated <> '' OR (attnotnull AND attname <> ALL (%s)))
         ) AS has_rule FROM unnest(%s::regclass[]) AS own ORDER BY 1 DESC LIMIT 1
     """
-    return bool(one_value(connection, query, [list(map(str, tables))]))
+    return bool(one_value(connection, query, [_OUR_UNIQUE_KEYS, _NEVER_NULL, list(map(str, tables))]))
 
 
 @contextmanager
@@ -158,7 +162,7 @@ def _merge_share(database: Database, leases: Sequence[Lease], share: Share) -> N
     data_types = [lease.data_type for lease in leases]
     with database.reading() as connection:
         lines = runs.read(connection, share, [each.name for each in data_types])
-        filled = changes.filled_entities(connection, data_types)
+        filled = changes.filled_entities(connection, data_types) - _entities_in_runs(connection, leases)
     merge = {LINKS.name: _merge_links, RELATIONSHIPS.name: _merge_relationships}.get(share.table_name)
     merge = merge or partial(_merge_copies, ALL_TYPES[share.table_name])
 
@@ -175,6 +179,14 @@ def _merge_share(database: Database, leases: Sequence[Lease], share: Share) -> N
             if failure.signature.sqlstate != DUPLICATE_KEY:
                 raise
             commit(part, is_cautious=True)  # another type's writer has just added one of these
+
+
+def _entities_in_runs(connection: Connection, leases: Sequence[Lease]) -> set[str]:
+    """Their first load is not over, whatever has come after it."""
+    data_types = [lease.data_type for lease in leases] + [
+        ALL_TYPES[name] for name in runs.types_with(connection, RUNS)
+    ]
+    return {each.entity for data_type in data_types for each in (data_type, data_type.embedded) if each}
 
 
 def _parts(lines: list[bytes]) -> Iterator[list[bytes]]:
@@ -270,8 +282,6 @@ def _merge_copies(data_type: DataType, connection: Connection, lines: list[bytes
     runs.add(connection, data_type, LINKS, _restored(b"".join(links)).splitlines(keepends=True))
     runs.add(connection, data_type, RELATIONSHIPS, _restored(b"".join(listings)).splitlines(keepends=True))
     copies.note_rivals(connection, losers, None)
-    if log.wanted_ends(data_type.entity) is None:
-        log.note(connection, data_type, ChangeKind.ADDED, [row[_FIRST_MBID].decode() for row in rows])
     for import_number, held in known.items():
         copies.store(connection, data_type, held, copies.Offer(import_number), log)
 

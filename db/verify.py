@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 
 from db.connection import Connection, Database, one_value
-from db.imports import standing
+from db.imports import marks
 from db.model.data_types import DataType
 from db.model.records import Listed, Listing, Record
 from db.model.tables import LINKS, RELATIONSHIPS
@@ -89,7 +89,7 @@ def _verify_copies(database: Database, data_type: DataType, *, repair: bool) -> 
     while True:
         if repair and page.differences[Difference.DAMAGED]:
             with database.writing() as connection:
-                standing.note_damage(connection, [data_type, data_type.embedding.host], data_type.table)
+                marks.note_damage(connection, [data_type, data_type.embedding.host], data_type.table)
         yield page
         with database.reading() as connection:
             connection.execute("SET LOCAL enable_seqscan = off")

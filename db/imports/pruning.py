@@ -12,9 +12,9 @@ from db.lease import keep_writers_out
 from db.model.data_types import DataType
 from db.model.imports import Import
 from db.model.records import Record
-from db.model.tables import IMPORTS, LINKS, LOOSE, RELATIONSHIPS, SIGHTINGS
+from db.model.tables import COPY_RUNS, IMPORTS, LINKS, LOOSE, RELATIONSHIPS, SIGHTINGS
 from db.retrying import retrying_contention
-from db.tables import children, links, relationships
+from db.tables import children, links, relationships, runs
 from db.tables.bulk import array
 from db.tables.changes import ChangeKind, Log
 from db.tables.children import Holding
@@ -62,11 +62,17 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
     retrying_contention(lambda: verdicts.give_verdicts(database, data_type))
     last_sighting = retrying_contention(lambda: _last_sighting(database, data_type))
     with database.reading() as connection:
-        why_not_latest = schema.why_not_latest(connection)  # the service migrates only the core
+        obstacle = schema.why_not_latest(connection)  # the service migrates only the core
+        if (
+            not obstacle
+            and schema.has_catalogue(connection)
+            and data_type.name in runs.types_with(connection, COPY_RUNS)
+        ):
+            obstacle = standing.UNFINISHED
     with database.reading() as connection:
         current = standing.read(connection, data_type)
         judged, refusal = current.last_full, current.why_not_prune
-        refusal = refusal or why_not_latest
+        refusal = refusal or obstacle
         if judged is None and not has_rows(connection, data_type.table):
             return Plan(data_type)
         if judged is None or refusal:

@@ -17,10 +17,10 @@ from db.imports import ledger
 from db.model.catalogue import CATALOGUE_VERSION
 from db.model.data_types import DataType, Part
 from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_complete
-from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, RUNS, TYPES, Table
+from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, RUNS, TYPES
 from db.model.versions import DumpVersion, is_older
-from db.tables.bulk import array
 
+UNFINISHED = "its first load has not finished: run that again"
 _SHOWN_IMPORTS = 5
 # An archive that has been bad so often in a row is left alone for that long, unless it changes.
 _MOST_BAD_READS = 2
@@ -49,6 +49,7 @@ _QUERY = f"""
             WHERE place <= 10 OR (is_hourly AND sequence > (TABLE last_dump))
         ),
         'damaged_tables', (SELECT jsonb_agg(DISTINCT table_name) FROM {DAMAGE} WHERE data_type = %(type)s),
+        'damaged_after', (SELECT max(after_import) FROM {DAMAGE} WHERE data_type = %(type)s),
         'has_runs', EXISTS (SELECT FROM {RUNS} WHERE data_type = %(type)s),
         'newest_dump', newest_dump, 'is_mirrored', mirror IS NOT NULL,
         'filled', filled, 'unfinished', unfinished
@@ -88,6 +89,7 @@ class _Facts(Struct):
     filled: Part | None = None
     unfinished: int | None = None
     has_runs: bool = False
+    damaged_after: int = 0  # that import had begun
 
 
 class Standing:
@@ -102,6 +104,7 @@ class Standing:
         self.unfinished = facts.unfinished  # the id of the import whose load has yet to finish its tables
         self._filled = facts.filled
         self._has_runs = facts.has_runs
+        self._damaged_after = facts.damaged_after
         self._now = facts.now
         self._imports = [each for each in facts.imports if each.state is not ImportState.UNOPENED]
         self._host = host  # of the type that this one's entities can also be embedded in
@@ -140,7 +143,8 @@ class Standing:
         entry = next((each for each in self._imports if not each.is_hourly), None)
         if not (entry and entry.checkpoint and entry.state in (ImportState.RUNNING, ImportState.FAILED)):
             return None
-        return None if self._why_undone(entry) else entry
+        is_damaged = self.damaged_tables and self._damaged_after >= entry.id
+        return None if is_damaged or self._why_undone(entry) else entry
 
     # Which dump it has.
 
@@ -318,7 +322,7 @@ class Standing:
         if entry.state is not ImportState.WHOLE:
             return f"the last full dump was {entry.title}, and {entry.reason}: import a whole dump again"
         if self._has_runs:
-            return "its first load has not finished: run that again"
+            return UNFINISHED
         return self._why_age_is_doubtful(entry) or self._why_host_is_behind(entry)
 
     @property
@@ -386,58 +390,6 @@ def read(connection: Connection, data_type: DataType, *, with_catalogue: bool = 
 
 def of_empty_database(data_type: DataType) -> Standing:
     return Standing(data_type, _Facts(), None, with_catalogue=False)
-
-
-def note_filled(connection: Connection, data_type: DataType, unless_finishing: Import | None = None) -> None:
-    """If it has had a full import. A load's counts only once that has merged the runs of all its types."""
-    connection.execute(
-        f"""
-        UPDATE {TYPES} SET filled = part FROM (
-            SELECT CASE WHEN bool_or(has_catalogue) THEN '{Part.CATALOGUE}' ELSE '{Part.CORE}' END
-            FROM {IMPORTS} WHERE data_type = %(type)s AND state = ANY (%(full)s::text[]) HAVING count(*) > 0
-        ) AS full_imports (part)
-        WHERE data_type = %(type)s
-            AND (filled IN (part, '{Part.CATALOGUE}') OR unfinished = %(import)s) IS NOT TRUE
-        """,
-        {
-            "type": data_type.name,
-            "full": array(FULL_STATES),
-            "import": unless_finishing and unless_finishing.id,
-        },
-    )
-
-
-def note_unfinished(connection: Connection, data_type: DataType, import_id: int) -> None:
-    connection.execute(
-        f"UPDATE {TYPES} SET unfinished = %s WHERE data_type = %s", [import_id, data_type.name]
-    )
-
-
-def note_finished(connection: Connection, data_type: DataType, import_id: int) -> None:
-    """Another load may have begun since."""
-    query = f"UPDATE {TYPES} SET unfinished = NULL WHERE data_type = %s AND unfinished = %s"
-    connection.execute(query, [data_type.name, import_id])
-    note_filled(connection, data_type)
-
-
-def note_damage(connection: Connection, data_types: Iterable[DataType], table: Table) -> None:
-    """As the triggers do."""
-    connection.execute(
-        f"""
-        INSERT INTO {DAMAGE} (data_type, table_name, after_import)
-        SELECT unnest(%s::text[]), %s, (SELECT coalesce(max(id), 0) FROM {IMPORTS})
-        EXCEPT SELECT data_type, table_name, after_import FROM {DAMAGE}
-        """,
-        [array(each.name for each in data_types), table.name],
-    )
-
-
-def note_mended(connection: Connection, data_type: DataType, entry: Import, tables: Iterable[str]) -> None:
-    """That import has read a full dump, and has made good the damage to these tables that came before it."""
-    connection.execute(
-        f"DELETE FROM {DAMAGE} WHERE data_type = %s AND after_import < %s AND table_name = ANY (%s::text[])",
-        [data_type.name, entry.id, array(tables)],
-    )
 
 
 def _may_have_undone(other: Import, entry: Import) -> bool:

@@ -8,11 +8,11 @@ import psycopg
 
 from db import ordering
 from db.connection import Connection, Database, one_value
-from db.imports import ledger, standing, vanished
+from db.imports import ledger, marks, vanished
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Scope
 from db.model.imports import FULL_STATES, Import, ImportState
-from db.model.tables import IMPORTS, SIGHTINGS
+from db.model.tables import HOURLY, IMPORTS, SIGHTINGS
 from db.tables import changes
 from db.tables.bulk import array
 
@@ -126,7 +126,7 @@ def _give_verdict(database: Database, data_type: DataType, entry: Import) -> boo
             raise psycopg.Rollback
         if entry.state in FULL_STATES:
             _forget_before(connection, data_type, entry, earlier)
-            standing.note_filled(connection, data_type, unless_finishing=entry)
+            marks.note_filled(connection, data_type, unless_finishing=entry)
         changes.expire(connection)
     return bool(still_due)
 
@@ -198,7 +198,7 @@ def _count_last_pass(connection: Connection, entry: Import) -> _Seen | None:
 
 
 def _forget_before(connection: Connection, data_type: DataType, full: Import, earlier: Import | None) -> None:
-    """Nothing that was seen before a full dump matters any more, but to an import that is still going on."""
+    """Nothing that was seen before a full dump matters any more, but by an open import or a newer hourly dump."""
     connection.execute(
         f"UPDATE {IMPORTS} SET state = %s, reason = 'it never ended' WHERE data_type = %s AND state = %s"
         " AND key IS NOT NULL AND id < %s",
@@ -214,6 +214,7 @@ def _forget_before(connection: Connection, data_type: DataType, full: Import, ea
         f"""
         DELETE FROM {SIGHTINGS} AS sighting WHERE data_type = %s AND id <= %s
             AND NOT EXISTS (SELECT FROM {IMPORTS} WHERE id = sighting.import_id AND state = ANY (%s::text[]))
+            AND (import_id = ANY (ARRAY(SELECT DISTINCT import_id FROM {HOURLY}))) IS NOT TRUE
         """,
         [data_type.name, full.began_after, array(unjudged)],
     )

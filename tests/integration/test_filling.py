@@ -11,7 +11,7 @@ import pytest
 from tests.support.catalogue_model import CatalogueModel
 from tests.support.dumps import archive, lines_of, write_checksums
 from tests.support.messages import encode, mbid, record, records
-from tests.support.mirror import FIRST, sync
+from tests.support.mirror import FIRST, albums, sync, write_lines
 from tests.support.waiting import eventually
 
 TRACK_INDEXES = "SELECT count(*) FROM pg_indexes WHERE indexname LIKE 'catalogue_tracks%'"
@@ -206,3 +206,26 @@ def test_versions_of_a_record_in_a_first_load_leave_only_the_last_ones_links(sit
         stdin=b"\n".join(json.dumps(each).encode() for each in lines),
     )
     assert site.sql("SELECT url FROM musicbrainz.external_links") == [("https://example.org/1",)]
+
+
+def test_an_hourly_dump_in_the_same_command_does_not_list_the_first_load(site, editions):
+    hourly = write_lines(site.folder / "json-dump-190001", {"release": albums(1)}, 190_001)
+    site.command("load", editions[0], hourly)
+    assert site.sql("SELECT mbid::text, change FROM musicbrainz.changes") == [(mbid(1), "added")]
+
+
+def test_a_trial_that_was_cleared_by_hand_leaves_no_track_twice(site, editions):
+    site.command("load", editions[0], "--limit", "3")
+    site.sql("TRUNCATE musicbrainz.releases")
+    site.command("load", editions[0])
+    assert_exact(site, editions.content[0])
+
+
+def test_a_table_that_was_emptied_since_the_checkpoint_is_read_from_the_start(site, server):
+    labels_in_blocks(server.full / FIRST)
+    server.mishaps["label.tar.xz"] = ["break", "withdrawn"]
+    sync(site, *TYPES, status=1)
+    assert site.value(CHECKPOINT)
+    site.sql("TRUNCATE musicbrainz.labels")
+    sync(site, status=1)
+    assert site.count("labels") == SIZE - 2

@@ -18,7 +18,7 @@ from procs.dumps.options import LoadOptions
 from procs.runtime.forking import fork_server
 from tests.support.catalogue_model import CatalogueModel
 from tests.support.messages import mbid
-from tests.support.mirror import FIRST, SECOND, THIRD, write_lines
+from tests.support.mirror import FIRST, SECOND, THIRD, areas, write_lines
 from tests.support.pages import pages, stale_since, take_changes
 
 SONG, OTHER_SONG, SINGER = mbid(100), mbid(101), mbid(900)
@@ -159,15 +159,18 @@ def test_a_copy_that_has_lost_wins_once_its_rival_is_gone_although_its_line_is_u
     assert site.sql("SELECT url FROM musicbrainz.external_links") == [(f"https://example.org/{title}",)]
 
 
-def test_a_full_dump_that_comes_after_a_newer_hourly_one_does_not_take_a_recording_back(site):
+@pytest.mark.parametrize(
+    "hourly", [{"recording": [song(title="Newest")]}, {"release": [album(2, song(title="Newest"))]}]
+)
+def test_a_full_dump_that_comes_after_a_newer_hourly_one_does_not_take_a_recording_back(site, hourly):
     load(site, FIRST, 100, release=[album(1, song())])
-    load(site, "json-dump-201", 201, recording=[song(title="Newest")])
-    load(site, SECOND, 200, release=[album(1, song(title="Newer"))])
-    assert site.names("recordings") == ["Newest"]
+    load(site, "json-dump-201", 201, **hourly)
+    load(site, SECOND, 200, release=[album(1, song(title="Newer"))], recording=[song(OTHER_SONG, "Other")])
+    assert site.names("recordings") == ["Newest", "Other"]
     load(site, THIRD, 300, release=[album(1, song(title="Newer"))])
-    assert site.names("recordings") == ["Newer"]
+    assert site.names("recordings") == ["Newer", "Other"]
     load(site, FIRST, 100, "--allow-older", release=[album(1, song())])
-    assert site.names("recordings") == ["Song"]
+    assert site.names("recordings") == ["Song", "Other"]
 
 
 def test_a_recording_that_leaves_its_track_waits_for_the_rest_of_the_dump(site):
@@ -211,8 +214,8 @@ def test_the_order_of_a_recordings_relations_is_no_change(site):
     assert site.sql(versions) == before
 
 
-@pytest.mark.parametrize("has_rule", [False, True])
-def test_a_recording_that_cannot_be_stored_costs_only_its_release_even_in_a_first_load(site, has_rule):
+@pytest.mark.parametrize("rule", [None, "ADD CHECK (name <> 'x')", "ALTER video SET NOT NULL"])
+def test_a_recording_that_cannot_be_stored_costs_only_its_release_even_in_a_first_load(site, rule):
     site.command("migrate", "--catalogue")
     unindexable = linked("https://example.org/" + random.Random(1).randbytes(3000).hex())
     bad = [
@@ -222,9 +225,9 @@ def test_a_recording_that_cannot_be_stored_costs_only_its_release_even_in_a_firs
         song(mbid(104)) | {"length": 2**31},
         song(mbid(105)) | {"artist-credit": [{"name": "x", "artist": {"id": "x"}}]},
     ]
-    if has_rule:
-        site.sql("ALTER TABLE musicbrainz.recordings ADD CHECK (name <> 'x')")
-        bad = [song(mbid(106), "x")]
+    if rule:
+        site.sql(f"ALTER TABLE musicbrainz.recordings {rule}")
+        bad = [song(mbid(106), "x") | {"video": None}]
     albums = [album(1, song()), *(album(n, each) for n, each in enumerate(bad, 2))]
     done = load(site, FIRST, 100, "--json", status=1, release=albums)
     assert json.loads(done.stdout)["bad_lines"] == len(bad)
@@ -247,3 +250,22 @@ def test_recordings_that_were_deleted_by_hand_are_found_and_come_back(site):
     site.sql(f"INSERT INTO musicbrainz.recordings (mbid, name) VALUES ('{OTHER_SONG}', 'Stray')")
     site.command("verify", "--repair")
     assert site.names("recordings") == ["Song"]
+
+
+def test_a_dump_that_breaks_off_settles_nothing(site):
+    albums = [album(1, song(title="One")), album(2, song(title="Two"))]
+    load(site, FIRST, 100, release=albums)
+    [stored] = site.names("recordings")
+    albums.sort(key=lambda each: stored in json.dumps(each))
+    lines = [
+        albums[0],
+        *(album(n) | {"annotation": random.Random(n).randbytes(200).hex()} for n in range(3, 200)),
+        albums[1],
+    ]
+    archive = (
+        write_lines(site.folder / SECOND, {"release": lines, "area": areas(1)}, 200, block_size=3000)
+        / "release.tar.xz"
+    )
+    archive.write_bytes(archive.read_bytes()[:30_000])
+    site.command("load", archive.parent, status=1)
+    assert (site.names("recordings"), site.count("releases") > 2) == ([stored], True)

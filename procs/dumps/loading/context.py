@@ -10,10 +10,10 @@ from typing import TypeVar
 from db import copies, filling, indexes
 from db.connection import Connection, Database
 from db.errors import Contention
-from db.imports import pruning, standing, verdicts
+from db.imports import marks, pruning, standing, verdicts
 from db.imports.standing import Standing
 from db.indexes import TableIndex
-from db.lease import Lease
+from db.lease import Lease, holder_of
 from db.model.data_types import ALL_TYPES, DataType
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
 from db.retrying import Retry
@@ -96,9 +96,14 @@ class Context:
             self.build_for_merging(lease.data_type)
 
     def build_for_merging(self, data_type: DataType) -> None:
-        """The index is the host's, and must not slow that down while it is being filled."""
-        host = data_type.embedding and data_type.embedding.host
-        if not host or self.read(partial(standing.read, data_type=host, with_catalogue=True)).is_filled:
+        def is_host_filling(connection: Connection) -> bool:
+            """The index is the host's, and would slow that down."""
+            host = data_type.embedding and data_type.embedding.host
+            if not host or standing.read(connection, host, with_catalogue=True).is_filled:
+                return False
+            return holder_of(connection, host).is_wanted_by_load
+
+        if not self.read(is_host_filling):
             self.build(indexes.for_merging(data_type), data_type)
 
     def merge_runs(
@@ -186,7 +191,7 @@ class Context:
             build.result()
         if current.unfinished:
             self.write(
-                partial(standing.note_finished, data_type=data_type, import_id=current.unfinished), data_type
+                partial(marks.note_finished, data_type=data_type, import_id=current.unfinished), data_type
             )
         self.standing(data_type, with_catalogue=options.with_catalogue)
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from db import held
 from db.held import Purpose
-from db.imports import ledger, standing
+from db.imports import ledger, marks
 from db.lease import Lease
 from db.model.data_types import DataType
 from db.model.envelopes import Arrival, Batch, Counts, Envelope, Origin, WriteOptions, of_one_kind
@@ -49,7 +49,7 @@ def retry_refused(context: Context, data_type: DataType, entry: Import, options:
         with lease.writing(context.database, locks_tables=False) as connection:
             if held.take(connection, stored):
                 ledger.add_counts(connection, entry.id, counts + Counts(dead_lettered=-len(stored)))
-                standing.note_unfinished(connection, data_type, entry.id)
+                marks.note_unfinished(connection, data_type, entry.id)
 
     with context.taking(data_type, options) as lease:
         context.prepare_to_merge(lease, options)

@@ -15,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 
 from db import held, indexes, ordering
 from db.connection import Connection, has_rows
-from db.imports import ledger, markers, standing, verdicts
+from db.imports import ledger, markers, marks, standing, verdicts
 from db.imports.markers import Ending
 from db.imports.standing import Standing
 from db.lease import Lease
@@ -221,7 +221,8 @@ class Importer:
         self._retrying(partial(self._begin, lease, source, origin))
         is_update = origin.scope is Scope.UPDATE or bool(origin.version and origin.version.is_hourly)
         may_fill = self._mode is Mode.MERGE and not (is_update or data_type.embedding or options.limit)
-        if self._standing().is_filled or not may_fill:
+        current = self._standing()
+        if current.is_filled or not may_fill or (current.damaged_tables and self._has_child_rows()):
             context.prepare_to_merge(lease, options)
         else:
             self._mode = Mode.FILL
@@ -236,11 +237,16 @@ class Importer:
                 Notice(f"{data_type.name}: going on after line {self._reader.start.lines:,} of {source}")
             )
 
+    def _has_child_rows(self) -> bool:
+        """Those of an entity whose own row was deleted by hand must be replaced, which filling does not do."""
+        tables = self._data_type.child_tables if self._options.with_catalogue else ()
+        return any(self._context.read(partial(has_rows, table=table), self._data_type) for table in tables)
+
     def _begin(self, lease: Lease, source: Source, origin: Origin) -> None:
         data_type, options = self._data_type, self._options
         is_full_dump = bool(origin.version and not origin.version.is_hourly)
         with lease.writing(self._database) as connection:
-            standing.note_filled(connection, data_type)
+            marks.note_filled(connection, data_type)
             current = standing.read(connection, data_type, with_catalogue=options.with_catalogue)
             if not origin.allow_older and (newer := ordering.newer_dump(connection, data_type, origin)):
                 raise too_old(source, origin.version, newer)
@@ -260,7 +266,7 @@ class Importer:
                 catalogue_version=CATALOGUE_VERSION if options.with_catalogue else 0,
                 starts_over=entry.starts_over or (bool(mends) and not self._reader.start),
             )
-            standing.note_unfinished(connection, data_type, entry.id)
+            marks.note_unfinished(connection, data_type, entry.id)
         self._import_id = entry.id
 
     def _write_postponed(self, lease: Lease) -> None:
@@ -310,7 +316,7 @@ class Importer:
         with lease.writing(self._database, locks_tables=False) as connection:
             entry = self._entry(connection)
             if entry.state in FULL_STATES:
-                standing.note_mended(connection, data_type, entry, damaged_tables)
+                marks.note_mended(connection, data_type, entry, damaged_tables)
             current = standing.read(connection, data_type, with_catalogue=entry.has_catalogue)
             wanted = [current.stopped, *(gap.entry for gap in current.gaps())]
             held.forget_kept(connection, data_type, [each.id for each in wanted if each])

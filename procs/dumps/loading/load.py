@@ -84,8 +84,10 @@ class Loader:
                 if whole and any(entry.id == whole.id for entry in own):
                     yield from self.prune(data_type, whole)
 
-    def load(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
-        """A type's failure is an event, and costs no other type."""
+    def load(
+        self, sources: Sequence[Source], options: LoadOptions, also_finishing: Sequence[DataType] = ()
+    ) -> Iterator[Event]:
+        """A type's failure is an event, and costs no other type. Runs are best merged all together."""
         if not options.dry_run:
             sources = with_schema_numbers(sources)
         waiting = deque(_by_type_in_starting_order(sources))
@@ -103,7 +105,8 @@ class Loader:
             if crashes:
                 raise crashes[0]
         if not options.dry_run:
-            yield from self.context.finish([each for each in data_types if each not in held_up], options)
+            finishing = dict.fromkeys([*data_types, *also_finishing])
+            yield from self.context.finish([each for each in finishing if each not in held_up], options)
 
     def prune(self, data_type: DataType, whole: Import) -> Iterator[Event]:
         outcome = self._reporting.retrying(

@@ -136,7 +136,7 @@ class _Round:
         self._data_types = [ALL_TYPES[name] for name in names]  # but for the busy ones
         self._dumps = Url(settings.musicbrainz_dumps_url, settings.download_timeout)
         self._latest: DumpVersion | None = None
-        self._loaded: set[DataType] = set()
+        self._has_finished = False
 
     def run(self) -> Iterator[Event]:
         """No step's failure keeps the next from being taken."""
@@ -213,8 +213,8 @@ class _Round:
         )
         if not self._options.dry_run:
             yield from self._loader.announce_disk(sources, self._options)
-            self._loaded = {source.data_type for source in sources}
-            yield from self._loader.load(sources, self._options)
+            self._has_finished = True
+            yield from self._loader.load(sources, self._options, self._data_types)
 
     def _why_load(self, data_type: DataType) -> str | None:
         current = self._standing(data_type)
@@ -264,9 +264,8 @@ class _Round:
 
     def _finish(self) -> Iterator[Event]:
         """After a round that stored a dump, and was stopped or failed before it had finished its tables."""
-        return self._context.finish(
-            [each for each in self._data_types if each not in self._loaded], self._options
-        )
+        if not self._has_finished:
+            yield from self._context.finish(self._data_types, self._options)
 
     def _prune(self, data_type: DataType) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""
