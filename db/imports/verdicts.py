@@ -198,7 +198,7 @@ def _count_last_pass(connection: Connection, entry: Import) -> _Seen | None:
 
 
 def _forget_before(connection: Connection, data_type: DataType, full: Import, earlier: Import | None) -> None:
-    """Nothing that was seen before a full dump matters any more, but by an open import or a newer hourly dump."""
+    """What was seen before a full dump matters no more, but for an open import or a newer hourly dump."""
     connection.execute(
         f"UPDATE {IMPORTS} SET state = %s, reason = 'it never ended' WHERE data_type = %s AND state = %s"
         " AND key IS NOT NULL AND id < %s",

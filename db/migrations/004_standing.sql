@@ -81,14 +81,16 @@ CALL musicbrainz.ingest_watch('musicbrainz.releases');
 CALL musicbrainz.ingest_watch('musicbrainz.relationships');
 CALL musicbrainz.ingest_watch('musicbrainz.external_links');
 
-DO $$
+-- Lets the roles that write the imports' ledger write a new table of the core too.
+CREATE PROCEDURE musicbrainz.ingest_share(own_table regclass) LANGUAGE plpgsql AS $$
 DECLARE
-    writer text;
-BEGIN
-    FOR writer IN
-        SELECT DISTINCT grantee::regrole::text FROM pg_class, aclexplode(relacl)
+    writers text := (
+        SELECT string_agg(DISTINCT grantee::regrole::text, ', ') FROM pg_class, aclexplode(relacl)
         WHERE oid = 'musicbrainz.ingest_imports'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
-    LOOP
-        EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON musicbrainz.ingest_damage TO ' || writer;
-    END LOOP;
+    );
+BEGIN
+    IF writers IS NOT NULL THEN
+        EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON %s TO %s', own_table, writers);
+    END IF;
 END $$;
+CALL musicbrainz.ingest_share('musicbrainz.ingest_damage');

@@ -35,18 +35,7 @@ ALTER TABLE musicbrainz.ingest_runs
     ALTER lines SET STORAGE EXTERNAL, ALTER offsets SET STORAGE PLAIN,
     ALTER lines SET STATISTICS 0, ALTER offsets SET STATISTICS 0;
 CREATE INDEX ON musicbrainz.ingest_runs (data_type);
-
-DO $$
-DECLARE
-    writer text;
-BEGIN
-    FOR writer IN
-        SELECT DISTINCT grantee::regrole::text FROM pg_class, aclexplode(relacl)
-        WHERE oid = 'musicbrainz.ingest_imports'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
-    LOOP
-        EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON musicbrainz.ingest_runs TO ' || writer;
-    END LOOP;
-END $$;
+CALL musicbrainz.ingest_share('musicbrainz.ingest_runs');
 
 -- Only the owner may truncate a table, so a role that may delete its runs borrows that right.
 CREATE FUNCTION musicbrainz.ingest_truncate_runs(runs regclass, data_types text[]) RETURNS void

@@ -10,6 +10,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from tests.benchmarks.loads import dumps, measure, time_queries
 from tests.benchmarks.meter import settle
@@ -25,18 +26,21 @@ _HEX = b"0123456789abcdef"
 _HUB_RELATIONS = 400_000  # about what Various Artists has
 
 
-def large_dump_round(servers, options):
-    first, following, hourly = dumps(options)
-    folder = options.keep / f"{first.parent.name}-times-{options.dump_copies}"
+def multiplied_dumps(options):
+    """The folder for a DumpServer."""
+    *editions, _ = dumps(options)
+    folder = options.keep / f"{editions[0].parent.name}-times-{options.dump_copies}"
     if not (folder / "done").exists():
         with ThreadPoolExecutor(2) as threads:
-            list(
-                threads.map(
-                    lambda dump: _multiply(dump, folder / "full" / dump.name, options.dump_copies),
-                    [first, following],
-                )
-            )
+            targets = [folder / "full" / dump.name for dump in editions]
+            list(threads.map(partial(_multiply, copies=options.dump_copies), editions, targets))
         (folder / "done").touch()
+    return folder
+
+
+def large_dump_round(servers, options):
+    first, following, hourly = dumps(options)
+    folder = multiplied_dumps(options)
     shutil.rmtree(folder / "hourly", ignore_errors=True)
 
     figures = {}
@@ -70,7 +74,9 @@ def large_dump_round(servers, options):
 
 def _kill_midway(site, options):
     started, syncing = time.monotonic(), site.launch("sync")
-    reached = "SELECT max((checkpoint ->> 'lines')::int) FROM musicbrainz.ingest_imports WHERE data_type = 'releases'"
+    reached = """
+        SELECT max((checkpoint ->> 'lines')::int) FROM musicbrainz.ingest_imports WHERE data_type = 'releases'
+    """
     eventually(lambda: site.value("SELECT to_regclass('musicbrainz.ingest_loose')"))
     half = options.dump_records * options.dump_copies * 0.2
     eventually(lambda: (site.value(reached) or 0) > half, seconds=7200, interval=1)
@@ -95,7 +101,7 @@ def _multiply(dump, target, copies):
         with tarfile.open(fileobj=io.BytesIO(lzma.decompress(path.read_bytes()))) as original:
             members = [(member, original.extractfile(member).read()) for member in original]
         with (target / path.name).open("wb") as packed:
-            command = ["xz", "-0", "--threads=2", "--block-size=24MiB"]
+            command = ["xz", "-1", "--threads=2", "--block-size=24MiB"]
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=packed) as xz:
                 _write_tar(xz.stdin, members, copies)
         with (target / path.name).open("rb") as packed:

@@ -22,7 +22,14 @@ from tests.support.service import alive, supervisorctl
 from tests.support.site import BIN, ROOT
 from tests.support.waiting import eventually
 
-TABLES = ("artists", "labels", "release_groups", "releases", "relationships", "external_links")
+TABLES = (
+    "artists",
+    "labels",
+    "release_groups",
+    "releases",
+    "relationships",
+    "external_links WHERE entity_type <> 'recording'",
+)
 COUNTS = "".join(f"SELECT count(*) FROM musicbrainz.{table};" for table in TABLES)
 
 

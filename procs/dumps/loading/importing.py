@@ -238,7 +238,7 @@ class Importer:
             )
 
     def _has_child_rows(self) -> bool:
-        """Those of an entity whose own row was deleted by hand must be replaced, which filling does not do."""
+        """Those of an entity that was deleted by hand must be replaced, which filling does not do."""
         tables = self._data_type.child_tables if self._options.with_catalogue else ()
         return any(self._context.read(partial(has_rows, table=table), self._data_type) for table in tables)
 

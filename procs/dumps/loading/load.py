@@ -9,13 +9,13 @@ from functools import partial
 
 from db.connection import Database
 from db.imports import pruning
-from db.model.data_types import RELEASES, DataType
+from db.model.data_types import DataType
 from db.model.imports import Import
 from db.model.versions import is_older
 from procs.dumps.dump_file import with_schema_numbers
 from procs.dumps.errors import Busy, DatabaseUnfit
 from procs.dumps.events import Event, Failed, Finished, Notice, Pruned
-from procs.dumps.loading import capacity
+from procs.dumps.loading import capacity, disk
 from procs.dumps.loading.context import Context
 from procs.dumps.loading.importing import Importer, too_old
 from procs.dumps.loading.leases import Leases
@@ -27,9 +27,6 @@ from procs.runtime.board import State
 from procs.runtime.database import new_database
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
-from procs.runtime.units import size_text
-
-_TEXT_A_PACKED_BYTE = 12
 
 
 class Loader:
@@ -117,32 +114,8 @@ class Loader:
             yield Pruned(data_type, outcome.removed, outcome.problem)
 
     def announce_disk(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
-        if options.limit is not None:
-            return
-        needed: dict[DataType, float] = defaultdict(float)
-        for files in (files for dump in as_dumps(sources) for files in dump):
-            data_type = files.data_type
-            more = _disk_a_byte(data_type, with_catalogue=options.with_catalogue) - self._disk_taken_a_byte(
-                data_type
-            )
-            if more > 0 and files.size is None:
-                yield Notice("A pipe's need for disk is not known: allow about five times its packed size.")
-                return
-            text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
-            needed[data_type] = max(needed[data_type], text * more)
-        if total := sum(needed.values()):
-            yield Notice(
-                f"Expect the database to need about {size_text(total)} more disk, and some for its WAL."
-            )
-        else:
-            yield Notice("These types are stored already, so the database needs little more disk.")
-
-    def _disk_taken_a_byte(self, data_type: DataType) -> float:
-        """Rows alone do not count: they may be those of a trial with --limit."""
-        full = self.context.standing(data_type, with_catalogue=False).full_imports
-        if not full:
-            return 0
-        return _disk_a_byte(data_type, with_catalogue=any(each.has_catalogue for each in full))
+        if options.limit is None:
+            yield disk.announce(self.context, sources, options)
 
     def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:
         """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
@@ -204,10 +177,3 @@ def _by_type_in_starting_order(sources: Sequence[Source]) -> list[list[ImportFil
             by_type[files.data_type].append(files)
     order = sorted(by_type, key=lambda kind: -(by_type[kind][0].size or 0))
     return [by_type[kind] for kind in order]
-
-
-def _disk_a_byte(data_type: DataType, *, with_catalogue: bool) -> float:
-    """Tables and indexes for each byte of a dump's text. docs/performance.md has the measurements."""
-    if data_type is RELEASES:
-        return 0.26 if with_catalogue else 0.08  # its line is mostly tracks, which repeat their artists
-    return 1.1 if with_catalogue else 1.0
