@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import chain
 
 import msgspec
 
@@ -161,7 +162,7 @@ def _writing(database: Database, leases: Sequence[Lease]) -> Iterator[Connection
 def _merge_share(database: Database, leases: Sequence[Lease], share: Share) -> None:
     data_types = [lease.data_type for lease in leases]
     with database.reading() as connection:
-        lines = runs.read(connection, share, [each.name for each in data_types])
+        stretches = runs.read(connection, share, [each.name for each in data_types])
         filled = changes.filled_entities(connection, data_types) - _entities_in_runs(connection, leases)
     merge = {LINKS.name: _merge_links, RELATIONSHIPS.name: _merge_relationships}.get(share.table_name)
     merge = merge or partial(_merge_copies, ALL_TYPES[share.table_name])
@@ -172,7 +173,7 @@ def _merge_share(database: Database, leases: Sequence[Lease], share: Share) -> N
             merge(connection, part, log, is_cautious)
             log.note_touched(connection)
 
-    for part in _parts(lines):
+    for part in chain.from_iterable(map(_parts, stretches)):
         try:
             commit(part, is_cautious=False)
         except WriteFailed as failure:
@@ -231,9 +232,11 @@ def _new_and_known(
     """If it is not known which are stored, any may be."""
     if stored is None:
         return [], lines
-    return [line for line in lines if line[key] not in stored], [
-        line for line in lines if line[key] in stored
-    ]
+    if not stored:
+        return lines, []
+    new = [line for line in lines if line[key] not in stored]
+    known = [line for line in lines if line[key] in stored]
+    return new, known
 
 
 def _merge_relationships(connection: Connection, lines: list[bytes], log: Log, is_cautious: bool) -> None:

@@ -30,7 +30,7 @@ CREATE TABLE musicbrainz.ingest_runs (
     offsets integer[] NOT NULL,
     lines bytea NOT NULL
 ) WITH (autovacuum_vacuum_insert_threshold = -1, toast.autovacuum_vacuum_insert_threshold = -1);
--- Only what is not compressed can be read in slices.
+-- Only what PostgreSQL has not compressed can be read in slices.
 ALTER TABLE musicbrainz.ingest_runs
     ALTER lines SET STORAGE EXTERNAL, ALTER offsets SET STORAGE PLAIN,
     ALTER lines SET STATISTICS 0, ALTER offsets SET STATISTICS 0;

@@ -1,14 +1,16 @@
 """Sorted runs: rows that wait in a first load, so that they can enter their table in the order of its key.
 
 A run is one batch's rows as JSON lines, each beginning with an MBID. It is cut into 256 buckets by that
-MBID's first byte, and PostgreSQL can read a slice of it without the rest. So some buckets of all runs are a
-share of the whole that fits in memory.
+MBID's first byte. Each is compressed by itself, and PostgreSQL can read a slice of a run without the rest. So
+some buckets of all runs are a share of the whole that fits in memory.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection
-from itertools import accumulate
+from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
+
+from lz4.block import compress, decompress
 
 from db.connection import Connection, one_value
 from db.model.data_types import DataType
@@ -17,7 +19,7 @@ from db.tables.bulk import array
 
 _BUCKETS = 256
 _BUCKET_STARTS = [b'["%02x' % bucket for bucket in range(_BUCKETS)]
-_SHARE_BYTES = 6 * 2**20
+_SHARE_BYTES = 3 * 2**20  # compressed
 _RUNS_A_READ = 200
 
 
@@ -35,14 +37,13 @@ def add(connection: Connection, data_type: DataType, table: Table, lines: list[b
     """Returns its id. Only the holder of that type's lease may merge it."""
     if not lines:
         return 0
-    lines.sort()
-    line_starts = [0, *accumulate(map(len, lines))]
-    offsets = [*(line_starts[bisect_left(lines, start)] for start in _BUCKET_STARTS), line_starts[-1]]
+    buckets = _cut(lines, _BUCKET_STARTS)
+    offsets = [0, *accumulate(map(len, buckets))]
     statement = f"""
         INSERT INTO {home_of(table.name)} (data_type, table_name, offsets, lines)
         VALUES (%s, %s, %s::integer[], %b) RETURNING id
     """
-    values = [data_type.name, table.name, array(map(str, offsets)), bytearray().join(lines)]
+    values = [data_type.name, table.name, array(map(str, offsets)), bytearray().join(buckets)]
     return int(one_value(connection, statement, values))
 
 
@@ -68,19 +69,48 @@ def shares(connection: Connection, home: str, type_names: Collection[str]) -> li
     return sorted(found, key=lambda share: share.buckets.start)
 
 
-def read(connection: Connection, share: Share, type_names: Collection[str]) -> list[bytes]:
-    """Its lines, sorted."""
-    first, end = f"offsets[{share.buckets.start + 1}]", f"offsets[{share.buckets.stop + 1}]"
+def read(connection: Connection, share: Share, type_names: Collection[str]) -> Iterator[list[bytes]]:
+    """Its lines in their order, a few megabytes at a time. The connection is free again at once."""
+    first, last = share.buckets.start + 1, share.buckets.stop + 1
     query = f"""
-        SELECT substring(lines FROM {first} + 1 FOR {end} - {first}) FROM {home_of(share.table_name)}
-        WHERE table_name = %s AND data_type = ANY (%s) AND {first} < {end}
+        SELECT offsets[{first}:{last}], substring(lines FROM start + 1 FOR offsets[{last}] - start)
+        FROM {home_of(share.table_name)}, LATERAL (SELECT offsets[{first}] AS start) AS own
+        WHERE table_name = %s AND data_type = ANY (%s) AND start < offsets[{last}]
     """
-    lines = []
+    parts = []
     parameters = [share.table_name, list(type_names)]
-    for (part,) in connection.cursor().stream(query, parameters, binary=True, size=_RUNS_A_READ):
-        lines += part.splitlines(keepends=True)
+    for offsets, buckets in connection.cursor().stream(query, parameters, binary=True, size=_RUNS_A_READ):
+        bounds = [offset - offsets[0] for offset in offsets]
+        parts += [buckets[start:end] for start, end in pairwise(bounds)]
+    if sum(map(len, parts)) > 2 * _SHARE_BYTES:
+        return map(_sorted_lines, _divide(parts, share.buckets))
+    return map(_sorted_lines, [parts])
+
+
+def _cut(lines: list[bytes], starts: list[bytes]) -> list[bytes]:
+    """A compressed part for each of these beginnings."""
+    lines.sort()
+    bounds = [*(bisect_left(lines, start) for start in starts), len(lines)]
+    return [compress(b"".join(lines[start:end])) if start < end else b"" for start, end in pairwise(bounds)]
+
+
+def _sorted_lines(parts: Iterable[bytes]) -> list[bytes]:
+    lines = []
+    for part in filter(None, parts):
+        lines += decompress(part).splitlines(keepends=True)
     lines.sort()
     return lines
+
+
+def _divide(parts: list[bytes], buckets: range) -> list[list[bytes]]:
+    """A share that is too large is cut again, by its MBIDs' next digit. This empties `parts`."""
+    starts = [b"%b%x" % (_BUCKET_STARTS[bucket], digit) for bucket in buckets for digit in range(16)]
+    at_once = max(len(parts) * _SHARE_BYTES // sum(map(len, parts)), 1)
+    smaller_runs = []
+    while parts:
+        smaller_runs.append(_cut(_sorted_lines(parts[-at_once:]), starts))
+        del parts[-at_once:]
+    return [list(each) for each in zip(*smaller_runs, strict=True)]
 
 
 def clear(connection: Connection, home: str, type_names: Collection[str]) -> None:
