@@ -142,6 +142,7 @@ def _has_users_rules(connection: Connection, tables: list[Table]) -> bool:
             SELECT FROM pg_constraint WHERE contype IN ('c', 'f', 'x') AND own IN (conrelid, confrelid)
             UNION ALL SELECT FROM pg_trigger WHERE tgrelid = own AND NOT starts_with(tgname, 'ingest_')
             UNION ALL SELECT FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid WHERE indrelid = own
+                AND NOT starts_with(relname, 'catalogue_')
                 AND (indexprs IS NOT NULL OR (indisunique AND NOT indisprimary AND relname <> ALL (%s)))
             UNION ALL SELECT FROM pg_attribute WHERE attrelid = own AND attnum > 0
                 AND (attgenerated <> '' OR (attnotnull AND attname <> ALL (%s)))

@@ -14,6 +14,8 @@ from db.model.catalogue import Index
 from db.model.data_types import DataType, Part
 from db.model.tables import LINKS, SCHEMA, TYPES, Table
 
+FOR_SEARCH = "search_"  # begins the name of each index that db/search adds
+
 
 class TableIndex(NamedTuple):
     name: str
@@ -21,18 +23,18 @@ class TableIndex(NamedTuple):
     definition: str
 
 
-def _on(table: Table, index: Index) -> TableIndex:
+def on(table: Table, index: Index) -> TableIndex:
     return TableIndex(f"catalogue_{table.name}_{index.name}", str(table), index.definition)
 
 
-_BY_URL = _on(LINKS, Index("url", "USING hash (url)"))
+_BY_URL = on(LINKS, Index("url", "USING hash (url)"))
 
 
 def for_merging(data_type: DataType) -> list[TableIndex]:
     """The writer needs these, to replace an entity's child rows and to find an embedded entity's holders."""
-    needed = [_on(table, Index("owner", f"({table.owner_column})")) for table in data_type.child_tables]
+    needed = [on(table, Index("owner", f"({table.owner_column})")) for table in data_type.child_tables]
     if (copied := data_type.copied) and copied.embedding:
-        needed.append(_on(copied.embedding.table, Index(copied.entity, f"({copied.embedding.column})")))
+        needed.append(on(copied.embedding.table, Index(copied.entity, f"({copied.embedding.column})")))
     return needed
 
 
@@ -40,8 +42,8 @@ def of_own_tables(data_type: DataType) -> list[TableIndex]:
     """These can be built as soon as the type's import has ended."""
     if data_type.embedding:
         return []
-    own = [_on(data_type.table, index) for index in data_type.catalogue_indexes]
-    children = [_on(table, index) for table in data_type.child_tables for index in table.indexes]
+    own = [on(data_type.table, index) for index in data_type.catalogue_indexes]
+    children = [on(table, index) for table in data_type.child_tables for index in table.indexes]
     return [*for_merging(data_type), *children, *own]
 
 
@@ -54,7 +56,7 @@ def _of_copies(data_type: DataType) -> list[TableIndex]:
     if not (copied := data_type.copied):
         return []
     own_lines = Index("lines", "(mbid) WHERE has_line")
-    return [_on(copied.table, index) for index in (*copied.catalogue_indexes, own_lines)]
+    return [on(copied.table, index) for index in (*copied.catalogue_indexes, own_lines)]
 
 
 def drop_for_filling(database: Database, data_type: DataType) -> None:
@@ -64,18 +66,25 @@ def drop_for_filling(database: Database, data_type: DataType) -> None:
         query = f"SELECT EXISTS (SELECT FROM {TYPES} WHERE filled = '{Part.CATALOGUE}')"
         if not one_value(connection, query):
             unwanted.append(_BY_URL)
-    if existing := set(unwanted) - set(missing(database, unwanted)):
+        prefixes = tuple(
+            on(table, Index(FOR_SEARCH, "")).name for table in data_type.tables(with_catalogue=True)
+        )
+        names = {each.name for each in unwanted}
+        existing = [name for name in _existing(connection) if name in names or name.startswith(prefixes)]
+    if existing:
         with suppress(DatabaseUnavailable), database.writing() as connection:
             connection.execute("SET LOCAL lock_timeout = 400")
-            connection.execute(
-                f"DROP INDEX IF EXISTS {', '.join(f'{SCHEMA}.{each.name}' for each in existing)}"
-            )
+            connection.execute(f"DROP INDEX IF EXISTS {', '.join(f'{SCHEMA}.{name}' for name in existing)}")
+
+
+def _existing(connection: Connection) -> set[str]:
+    rows = connection.execute("SELECT indexname::text FROM pg_indexes WHERE schemaname = %s", [SCHEMA])
+    return {name for (name,) in rows}
 
 
 def missing(database: Database, wanted: Iterable[TableIndex]) -> list[TableIndex]:
     with database.reading() as connection:
-        rows = connection.execute("SELECT indexname::text FROM pg_indexes WHERE schemaname = %s", [SCHEMA])
-        existing = {name for (name,) in rows}
+        existing = _existing(connection)
     return [each for each in dict.fromkeys(wanted) if each.name not in existing]
 
 

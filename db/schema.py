@@ -100,6 +100,11 @@ def bring_up_to_date(database: Database, say: Callable[[str], None], *, with_cat
     with database.reading() as connection:
         with_catalogue |= has_catalogue(connection)
     parts = [CORE, CATALOGUE] if with_catalogue else [CORE]
+    retry = stepping_back(database, say)
+    return [name for part in parts for name in retry.call(partial(migrate, database, part))]
+
+
+def stepping_back(database: Database, say: Callable[[str], None]) -> Retry:
     has_said = False
 
     def tell(reason: str | None) -> None:
@@ -108,8 +113,7 @@ def bring_up_to_date(database: Database, say: Callable[[str], None], *, with_cat
             has_said = True
             say(f"The migration is waiting for another session to end its transaction{_lockers(database)}.")
 
-    retry = Retry(Contention, tell=tell)
-    return [name for part in parts for name in retry.call(partial(migrate, database, part))]
+    return Retry(Contention, tell=tell)
 
 
 def _lockers(database: Database) -> str:
@@ -214,10 +218,14 @@ def _existing(connection: Connection, names: list[str]) -> list[str]:
     return [name for (name,) in connection.execute(query, [SCHEMA, names])]
 
 
-def _apply_missing(connection: Connection, part: Part) -> list[str]:
+def keep_other_migrations_out(connection: Connection) -> None:
     # Waiting long for a table's lock would make every reader wait behind us.
     connection.execute("SET LOCAL lock_timeout = 800; SET LOCAL maintenance_work_mem = '128MB'")
     connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [f"{SCHEMA}.{CORE.applied_table}"])
+
+
+def _apply_missing(connection: Connection, part: Part) -> list[str]:
+    keep_other_migrations_out(connection)
     version = current_version(connection, part)
     if not one_value(connection, "SELECT count(*) FROM pg_namespace WHERE nspname = %s", [SCHEMA]):
         connection.execute(f"CREATE SCHEMA {SCHEMA}")

@@ -134,8 +134,11 @@ class Standing:
     @property
     def is_half_filled(self) -> bool:
         """Its first load has stopped midway, so indexes would only slow the rest down."""
-        last = next((each for each in self._imports if not each.is_from_pipeline), None)
-        return not (self.is_filled or (last and last.completed_at))
+        return not (self.is_filled or (self.last_load and self.last_load.completed_at))
+
+    @property
+    def last_load(self) -> Import | None:
+        return next((each for each in self._imports if not each.is_from_pipeline), None)
 
     @property
     def stopped(self) -> Import | None:

@@ -49,3 +49,5 @@ BOOKKEEPING = (CHANGES, TYPES, IMPORTS, SIGHTINGS, HOURLY, HELD, DAMAGE, RUNS)
 COPY_RUNS = f"{SCHEMA}.ingest_copy_runs"
 RIVALS = f"{SCHEMA}.ingest_rivals"
 LOOSE = f"{SCHEMA}.ingest_loose"
+EXTRAS = f"{SCHEMA}.ingest_extras"
+REDIRECTS = Table("redirects", {"mbid": "uuid", "entity_type": "text", "new_mbid": "uuid"})

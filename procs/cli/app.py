@@ -6,7 +6,22 @@ from typing import Annotated
 
 import typer
 
-from procs.cli import check, demo, dlq, load, local, migrate, prune, publish, run, status, sync, verify
+from procs.cli import (
+    check,
+    demo,
+    dlq,
+    load,
+    local,
+    match,
+    migrate,
+    prune,
+    publish,
+    run,
+    search,
+    status,
+    sync,
+    verify,
+)
 from procs.cli.output import complain
 from procs.cli.plain_help import PlainCommand
 from procs.runtime.errors import Failure
@@ -18,7 +33,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (run.run, load.load, sync.sync, local.local, demo.demo, publish.publish):
+for _command in (
+    run.run,
+    load.load,
+    sync.sync,
+    local.local,
+    demo.demo,
+    publish.publish,
+    search.search,
+    match.match,
+):
     app.command(cls=PlainCommand)(_command)
 for _upkeep in (status.status, check.check, migrate.migrate, verify.verify, prune.prune):
     app.command(cls=PlainCommand)(_upkeep)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _BAND = "The Dawn Chorus"
 _ALBUM = "First Light"
+_MISSPELT = "dwan chorus first ligh"
 _QUESTIONS = {
     "members": (
         f"Who has played in {_BAND}, and when?",
@@ -48,6 +49,11 @@ _QUESTIONS = {
         JOIN musicbrainz.tracks AS track ON track.release_mbid = release.mbid
         WHERE release.name = %(album)s ORDER BY track.medium_position, track.position
         """,
+    ),
+    "search": (
+        f'Can it find "{_MISSPELT}"?',
+        ["Type", "Title", "Artist"],
+        "SELECT entity_type, name, artist_credit FROM musicbrainz.search(%(misspelt)s, max_results => 3)",
     ),
 }
 
@@ -91,6 +97,7 @@ def demo(as_json: Json = False) -> None:
 
 def _import_both_ways(settings: "Settings", folder: Path) -> bool:
     from db.model.data_types import ALL_TYPES, ARTISTS, LABELS
+    from db.search.schema import Wish
     from procs.cli.loading import load_visibly
     from procs.cli.watching import watch
     from procs.dumps.finding import Wanted, find_sources
@@ -103,7 +110,8 @@ def _import_both_ways(settings: "Settings", folder: Path) -> bool:
     published = watch(publish_sources(settings, queued, LoadOptions(), USUAL_BACKLOG))
     is_stored = await_service(settings, published)
     notify("2. Release groups and releases are loaded from their files, with credits and tracks.")
-    loaded = load_visibly(settings, [source for source in sources if source not in queued], LoadOptions())
+    unqueued = [source for source in sources if source not in queued]
+    loaded = load_visibly(settings, unqueued, LoadOptions(), Wish.ON)
     return published.ok and is_stored and loaded.ok
 
 
@@ -117,7 +125,7 @@ def _ask(settings: "Settings") -> dict[str, Any]:
     tables = [*(data_type.table for data_type in QUEUE_TYPES.values()), TRACKS, RELATIONSHIPS, LINKS]
     with open_database(settings) as database, database.reading() as connection:
         rows = {str(each): one_value(connection, f"SELECT count(*) FROM {each}") for each in tables}
-        names = {"band": _BAND, "album": _ALBUM}
+        names = {"band": _BAND, "album": _ALBUM, "misspelt": _MISSPELT}
         answers = {
             key: connection.execute(query, names).fetchall() for key, (_, _, query) in _QUESTIONS.items()
         }

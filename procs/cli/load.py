@@ -12,6 +12,7 @@ from procs.cli.options import (
     Partial,
     Paths,
     Rewrite,
+    Search,
     Types,
     Whole,
     Workers,
@@ -31,6 +32,10 @@ def load(
     types: Types = None,
     database: DatabaseUrl = None,
     core: Core = False,
+    search: Search = None,
+    redirects: Annotated[
+        bool, Option("--redirects", help="One PATH is mbdump.tar.bz2: take the merged MBIDs from it.")
+    ] = False,
     prune: Prune = False,
     limit: Limit = None,
     partial: Partial = False,
@@ -50,10 +55,12 @@ def load(
     from procs.runtime.forking import fork_server
 
     with stopped_by_signals(is_failure=True), fork_server(WORKER_MODULE):  # its imports run beside ours
+        from db.search.schema import Wish
         from procs.cli.loading import load_visibly, report
         from procs.cli.watching import find_and_announce
         from procs.dumps.finding import Wanted
         from procs.dumps.options import LoadOptions
+        from procs.dumps.redirects.loading import find_export
 
         settings, possible = (
             settings_for(database, with_database=not dry_run),
@@ -70,7 +77,10 @@ def load(
             rewrite=rewrite,
             workers=workers,
         )
+        export = None
+        if redirects:
+            export, paths = find_export(paths, settings.download_timeout)
         sources = find_and_announce(paths, Wanted(possible.values(), named_types(types, possible)), settings)
-        summary = load_visibly(settings, sources, options)
+        summary = load_visibly(settings, sources, options, Wish.of(search), export)
     report(summary, options, as_json=as_json)
     raise Exit(0 if summary.ok else 1)

@@ -6,9 +6,9 @@ from typer import Argument, Exit, Option
 
 from db.model.data_types import possible_types
 from procs.cli.load import WORKER_MODULE, Prune
-from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Types, Workers, named_types
+from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Search, Types, Workers, named_types
 from procs.cli.output import notify
-from procs.cli.sync import CoreOrCatalogue
+from procs.cli.sync import CoreOrCatalogue, Redirects
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.signals import stopped_by_signals
@@ -32,6 +32,8 @@ def local(
     ] = None,
     types: Types = None,
     core: CoreOrCatalogue = None,
+    search: Search = None,
+    redirects: Redirects = None,
     prune: Prune = False,
     limit: Limit = None,
     allow_older: AllowOlder = False,
@@ -52,14 +54,19 @@ def local(
     forget_other_servers()  # before the fork server, whose environment is the workers'
     is_ok = True
     with stopped_by_signals(is_failure=once), fork_server(WORKER_MODULE):
+        from db.search.schema import Wish
         from procs.cli.loading import load_visibly, report, sync_visibly
         from procs.cli.watching import find_and_announce
         from procs.dumps.finding import Wanted
         from procs.dumps.options import LoadOptions
+        from procs.dumps.redirects.loading import find_export
         from procs.local.stack import running_stack
 
         settings, possible = load_settings(with_database=False), possible_types(with_catalogue=not core)
         chosen = named_types(types, possible)
+        wish, export = Wish.of(search, is_default=not core), None
+        if redirects and not sync:
+            export, paths = find_export(paths or [], settings.download_timeout)
         sources = find_and_announce(paths or [], Wanted(possible.values(), chosen), settings)
         prunes = prune or settings.prune_after_import
         options = LoadOptions(
@@ -72,17 +79,17 @@ def local(
             notify,
             will_serve=will_serve,
             starts_broker=will_serve and not sources,
-            may_borrow=bool(sources) or (sync and once),
+            may_borrow=bool(sources or export) or (sync and once),
         ) as stack:
             _introduce(stack, will_serve=will_serve)
-            if sources:
-                summary = load_visibly(stack.settings, sources, options)
+            if sources or export or (search is not None and not sync):
+                summary = load_visibly(stack.settings, sources, options, wish, export)
                 report(summary, options, as_json=as_json)
                 is_ok = summary.ok
             if sync:
                 from procs.dumps.mirror.choice import Choice
 
-                choice = Choice(chosen, None if core is None else not core)
+                choice = Choice(chosen, None if core is None else not core, wish, redirects)
                 syncing = LoadOptions(limit, allow_older=allow_older, prune=True, workers=workers)
                 if once or stack.is_borrowed:
                     is_ok &= sync_visibly(stack.settings, choice, syncing, keeps_on=False, as_json=as_json)

@@ -2,12 +2,13 @@ from typing import Annotated
 
 from typer import Option
 
-from procs.cli.options import DatabaseUrl, Json, settings_for
+from procs.cli.options import DatabaseUrl, Json, Search, settings_for
 from procs.cli.output import notify, print_json, say
 
 
 def migrate(
     catalogue: Annotated[bool, Option("--catalogue", help="Also add the tables that `load` fills.")] = False,
+    search: Search = None,
     database: DatabaseUrl = None,
     as_json: Json = False,
 ) -> None:
@@ -16,11 +17,12 @@ def migrate(
     Example: POSTGRES_USERNAME=owner POSTGRES_PASSWORD_FILE=owner.txt brainztableinator migrate
     """
     from db import schema
+    from db.search.schema import Wish
     from procs.runtime.database import open_database
     from procs.upkeep.migrating import migrate_all
 
     with open_database(settings_for(database), any_version=True) as opened:
-        applied = migrate_all(opened, notify, adds_catalogue=catalogue)
+        applied = migrate_all(opened, notify, Wish.of(search), adds_catalogue=catalogue)
     version = schema.CORE.latest_version
     if as_json:
         print_json({"applied": applied, "version": version})

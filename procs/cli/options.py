@@ -30,6 +30,9 @@ AllowOlder = Annotated[
     bool, Option("--allow-older", help="Go back to a dump that is older than the stored one.")
 ]
 Rewrite = Annotated[bool, Option("--rewrite", help="Write even what is unchanged, to mend damaged rows.")]
+Search = Annotated[
+    bool | None, Option("--search/--no-search", help="Switch search on, or remove it. This is remembered.")
+]
 Workers = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Use N worker processes.  [default: one for each core]"),

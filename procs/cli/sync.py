@@ -11,6 +11,7 @@ from procs.cli.options import (
     Json,
     Limit,
     Rewrite,
+    Search,
     Types,
     Workers,
     named_types,
@@ -21,6 +22,10 @@ from procs.runtime.signals import stopped_by_signals
 CoreOrCatalogue = Annotated[
     bool | None, Option("--core/--catalogue", help="Leave the catalogue out, or take it. This is remembered.")
 ]
+Redirects = Annotated[
+    bool | None,
+    Option("--redirects/--no-redirects", help="Also fetch the merged MBIDs: 7 GB more. This is remembered."),
+]
 
 
 def sync(
@@ -30,6 +35,8 @@ def sync(
     types: Types = None,
     database: DatabaseUrl = None,
     core: CoreOrCatalogue = None,
+    search: Search = None,
+    redirects: Redirects = None,
     prune: Annotated[bool, Option("--prune/--no-prune", help="Remove what a whole dump lacks.")] = True,
     limit: Limit = None,
     allow_older: AllowOlder = False,
@@ -49,6 +56,7 @@ def sync(
 
     is_ok = True
     with stopped_by_signals(is_failure=not watch), fork_server(WORKER_MODULE):
+        from db.search.schema import Wish
         from procs.cli.loading import sync_visibly
         from procs.dumps.mirror.choice import Choice
         from procs.dumps.options import LoadOptions
@@ -57,6 +65,8 @@ def sync(
         options = LoadOptions(
             limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite, workers=workers
         )
-        choice = Choice(named_types(types, ALL_TYPES), None if core is None else not core)
+        choice = Choice(
+            named_types(types, ALL_TYPES), None if core is None else not core, Wish.of(search), redirects
+        )
         is_ok = sync_visibly(settings, choice, options, keeps_on=watch, as_json=as_json)
     raise Exit(0 if is_ok else 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from procs.cli.output import complain, notify, printable, progress_bars
-from procs.dumps.events import BadLines, Behind, Event, Failed, Finished, Notice, Pruned
+from procs.dumps.events import BadLines, Behind, Event, Failed, Finished, Notice, Pruned, Redirected
 from procs.dumps.finding import Wanted, find_sources
 from procs.dumps.sources import Source
 from procs.runtime.board import Progress
@@ -29,6 +29,7 @@ class Summary:
     finished: list[Finished] = field(default_factory=list)
     pruned: list[Pruned] = field(default_factory=list)
     behind: list[Behind] = field(default_factory=list)
+    redirected: Redirected | None = None
     bad_lines: int = 0
     failures: list[Failure] = field(default_factory=list)
 
@@ -96,6 +97,8 @@ class _View:
                 self.summary.pruned.append(event)
                 if event.problem:
                     complain(f"{event.data_type.name}: not pruned: {printable(event.problem)}")
+            case Redirected():
+                self.summary.redirected = event
             case Notice(text):
                 notify(text)
             case Behind(data_type, reason):

@@ -32,7 +32,7 @@ _FIRST_LOOK_BYTES = 2**16  # enough for the members before an official archive's
 _SMALL_DOWNLOAD_BYTES = 4 * 2**20
 _LARGEST_COPY_IN_MEMORY = 32 * 2**20
 _UNREADABLE = {
-    b"BZh": "bzip2, as MusicBrainz's PostgreSQL dumps are: download the JSON dumps",
+    b"BZh": "bzip2, as MusicBrainz's PostgreSQL dumps are: download the JSON dumps, or see --redirects",
     b"PK\x03\x04": "a zip archive: unpack it first",
     b"7z\xbc\xaf": "a 7z archive: unpack it first",
     b"\x28\xb5\x2f\xfd": "zstd: unpack it first",
@@ -183,9 +183,7 @@ class DumpFile:
         for block in rest.unread:
             block.unpack()
         if not self.file.has_jumped and self.source.sha256 not in (None, self.file.sha256.hexdigest()):
-            raise WrongChecksum(
-                f"{self.source} has another checksum than SHA256SUMS lists: download it again"
-            )
+            raise WrongChecksum.of(self.source)
 
     def skip_to_schema_number(self) -> int | None:
         """It comes after the lines, whose blocks are passed over still packed."""
@@ -245,21 +243,26 @@ def opened(
     if source.failure:
         raise source.failure
     require_known_schema(source, source.schema_number)
+    with as_bad_file(source), source.location.open() as file, ExitStack() as cleanup:
+        if schema_number_first and source.schema_number is None:
+            yield _checked_beforehand(source, file, cleanup)
+        else:
+            dump_file = DumpFile(source, file, on_read)
+            if isinstance(location := source.location, Download):
+                dump_file.open_at = partial(_open_instead, file, location, cleanup)
+            yield dump_file
+
+
+@contextmanager
+def as_bad_file(source: object) -> Iterator[None]:
     try:
-        with source.location.open() as file, ExitStack() as cleanup:
-            if schema_number_first and source.schema_number is None:
-                yield _checked_beforehand(source, file, cleanup)
-            else:
-                dump_file = DumpFile(source, file, on_read)
-                if isinstance(location := source.location, Download):
-                    dump_file.open_at = partial(_open_instead, file, location, cleanup)
-                yield dump_file
+        yield
     except (EOFError, tarfile.ReadError):
         raise BadFile(f"{source} is truncated or corrupt: download it again") from None
     except (lzma.LZMAError, zlib.error, tarfile.TarError) as error:
         raise BadFile(f"{source} is corrupt ({error}): download it again") from None
     except OSError as error:
-        raise BadFile(f"{source} cannot be read: {error.strerror}") from None
+        raise BadFile(f"{source} cannot be read: {error.strerror or error}") from None
     except Unreadable as error:
         raise BadFile(f"{source} is {error}") from None
 

@@ -10,6 +10,10 @@ class BadFile(Failure):
 class WrongChecksum(BadFile):
     """It is not the file that it should be, so not even its version can be believed."""
 
+    @classmethod
+    def of(cls, file: object) -> "WrongChecksum":
+        return cls(f"{file} has another checksum than SHA256SUMS lists: download it again")
+
 
 class NewerFormat(BadFile):
     """Only a later release of this program can read it."""
@@ -49,3 +53,10 @@ class AccessRefused(Failure):
 
 class NotFound(TryLater):
     """The server says that there is no such file."""
+
+
+class NoRedirects(Failure):
+    """It concerns no type."""
+
+    def __init__(self, cause: Failure) -> None:
+        super().__init__(f"The merged MBIDs are left as they were. {cause}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from db.model.data_types import DataType
 from db.model.envelopes import Counts
 from db.model.imports import Import
+from db.model.versions import DumpVersion
+from db.redirects import Difference
 from procs.dumps.lines import BadLine
 from procs.runtime.board import Progress
 from procs.runtime.errors import Failure
@@ -56,4 +58,10 @@ class Behind:
     reason: str
 
 
-Event = Progress | BadLines | Notice | Finished | Failed | Pruned | Behind
+@dataclass(frozen=True)
+class Redirected:
+    version: DumpVersion | None  # the export's
+    difference: Difference
+
+
+Event = Progress | BadLines | Notice | Finished | Failed | Pruned | Behind | Redirected

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from db.model.data_types import DataType
 from db.model.versions import DumpVersion
@@ -13,6 +14,9 @@ from procs.dumps.errors import BadFile
 from procs.dumps.sources import Descriptor, File, Source, parse_checksums, type_named_by, version_named_by
 from procs.runtime.errors import UsageError
 from procs.runtime.setting_kinds import web_address
+
+if TYPE_CHECKING:
+    from procs.dumps.download import Url
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 _CHECKSUM_FILES = ("sha256sums", "sha256sums.txt")
@@ -62,10 +66,10 @@ def find_sources(paths: Sequence[str], wanted: Wanted, download_timeout: float =
     found, seen = Found(), set()
     for text in paths:
         is_alone = len(paths) == 1
-        if re.match("https?://", text, re.IGNORECASE):
+        if is_address(text):
             found.sources += _find_remote(text, wanted, download_timeout, is_alone=is_alone)
-        elif text == "-" or _DESCRIPTOR.fullmatch(text):
-            pipe = Descriptor(0 if text == "-" else int(text.rpartition("/")[2]))
+        elif is_pipe(text):
+            pipe = pipe_named(text)
             data_type = wanted.type_for(pipe.name, pipe, is_alone=True)
             assert data_type
             found.sources.append(Source(pipe, data_type))
@@ -81,16 +85,33 @@ def find_sources(paths: Sequence[str], wanted: Wanted, download_timeout: float =
     return found
 
 
-def _find_remote(address: str, wanted: Wanted, timeout: float, *, is_alone: bool) -> list[Source]:
-    """For the address of a file, or of a dump's folder."""
+def is_address(text: str) -> bool:
+    return bool(re.match("https?://", text, re.IGNORECASE))
+
+
+def url_named(address: str, timeout: float) -> "Url":
     from procs.dumps.download import Url  # httpx is slow to load
-    from procs.dumps.remote import RemoteFolder
 
     try:
         web_address(address.partition("?")[0])
     except ValueError:
         raise UsageError("A PATH that starts with http is not a valid address.") from None
-    url = Url(address, timeout)
+    return Url(address, timeout)
+
+
+def is_pipe(text: str) -> bool:
+    return text == "-" or bool(_DESCRIPTOR.fullmatch(text))
+
+
+def pipe_named(text: str) -> Descriptor:
+    return Descriptor(0 if text == "-" else int(text.rpartition("/")[2]))
+
+
+def _find_remote(address: str, wanted: Wanted, timeout: float, *, is_alone: bool) -> list[Source]:
+    """For the address of a file, or of a dump's folder."""
+    from procs.dumps.remote import RemoteFolder
+
+    url = url_named(address, timeout)
     if DumpVersion.from_name(url.name) or address.partition("?")[0].endswith("/"):
         folder = RemoteFolder(url)
         return [folder.archive(each) for each in wanted if folder.lists(each)]
@@ -136,7 +157,10 @@ def _choose(folder: Path, files: list[Path], wanted: Wanted, *, may_be_none: boo
 
 def _refuse_postgresql_dump(name: str, shown: object) -> None:
     if _POSTGRESQL_DUMP.fullmatch(name):
-        raise UsageError(f"{shown} is one of MusicBrainz's PostgreSQL dumps: download the JSON dumps")
+        raise UsageError(
+            f"{shown} is one of MusicBrainz's PostgreSQL dumps: download the JSON dumps."
+            " `load --redirects` takes the merged MBIDs from mbdump.tar.bz2, and nothing else."
+        )
 
 
 def _describe(path: Path, data_type: DataType) -> Source:
@@ -149,7 +173,7 @@ def _describe(path: Path, data_type: DataType) -> Source:
             with suppress(OSError), (path.parent.parent / name).open("rb") as member:
                 facts.note(name, member.read(LONGEST_FACT))
     status = path.stat()
-    sha256 = _listed_checksum(path)
+    sha256 = listed_checksum(path)
     identity = f"{path.resolve()!r} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {sha256}"
     source = Source(
         location,
@@ -169,7 +193,7 @@ def _describe(path: Path, data_type: DataType) -> Source:
     return source
 
 
-def _listed_checksum(path: Path) -> str | None:
+def listed_checksum(path: Path) -> str | None:
     for sums in path.parent.glob("*"):
         if sums.name.lower() in _CHECKSUM_FILES:
             return parse_checksums(sums.read_bytes(), sums).get(path.name.lower())

@@ -25,4 +25,5 @@ class LoadOptions(ImportOptions):
     prune: bool = False
     rewrite: bool = False
     waits_for_others: bool = True  # or else a type that someone else has is left for later
+    redirects: bool = False  # whether a sync fetches them
     workers: int | None = None  # as many as the machine and the database have room for

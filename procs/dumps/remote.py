@@ -1,12 +1,19 @@
 """The archives in a dump's folder on a web server."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from db.model.data_types import AREAS, EVENTS, INSTRUMENTS, PLACES, SERIES, DataType
+from db.model.versions import DumpVersion
 from procs.dumps.download import Url
-from procs.dumps.errors import AccessRefused, NotFound
+from procs.dumps.errors import AccessRefused, NotFound, NotYet
+from procs.dumps.redirects.export import Export
 from procs.dumps.sources import Source, parse_checksums, version_named_by
+from procs.runtime.errors import Failure, UsageError
+
+T = TypeVar("T")
 
 _SMALLEST_FIRST = (INSTRUMENTS, SERIES, PLACES, AREAS, EVENTS)
 
@@ -27,9 +34,15 @@ class RemoteFolder:
 
     def archive(self, data_type: DataType) -> Source:
         """Raises NotFound unless it is listed and there."""
-        if not self.lists(data_type):
-            raise NotFound(f"{self._url / 'SHA256SUMS'} does not list {archive_name(data_type)}.")
-        return self.file(self._url / archive_name(data_type), data_type)
+        return self.file(self._listed(archive_name(data_type)), data_type)
+
+    def listed_export(self, name: str) -> Export:
+        """Likewise."""
+        return self.export(self._listed(name))
+
+    def export(self, url: Url) -> Export:
+        head, sha256 = url.head(), self._checksums.get(url.name.lower())
+        return Export(url, head.size, sha256, version_named_by(url), head.validator)
 
     def file(self, url: Url, data_type: DataType) -> Source:
         siblings = tuple(
@@ -39,6 +52,27 @@ class RemoteFolder:
         return replace(
             describe(url, data_type, self._checksums.get(url.name.lower())), small_siblings=siblings
         )
+
+    def _listed(self, name: str) -> Url:
+        if name not in self._checksums:
+            raise NotFound(f"{self._url / 'SHA256SUMS'} does not list {name}.")
+        return self._url / name
+
+
+def latest_in(folder: Url, variable: str) -> DumpVersion:
+    """`variable` is the setting that names the folder."""
+    name = (folder / "LATEST").read_small().decode("utf-8-sig", errors="replace").strip()
+    latest = DumpVersion.from_name(name)
+    if not latest or latest.is_hourly:
+        raise Failure(f"{folder / 'LATEST'} does not name a dump: check {variable}.")
+    return latest
+
+
+def once_uploaded(version: DumpVersion, fetch: Callable[[], T]) -> T:
+    try:
+        return fetch()
+    except (NotFound, UsageError) as failure:
+        raise NotYet(f"The dump {version} is not all there yet, so try again later: {failure}") from None
 
 
 def describe(url: Url, data_type: DataType, sha256: str | None = None) -> Source:

@@ -12,8 +12,10 @@ from psycopg.conninfo import conninfo_to_dict
 from db.connection import Address, Database
 from db.errors import DatabaseUnavailable, IncompatibleDatabase
 from db.schema import require_latest
+from db.search.schema import Cost
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
+from procs.runtime.units import duration_text, size_text
 
 
 def new_database(settings: Settings) -> Database:
@@ -32,6 +34,11 @@ def open_database(settings: Settings, *, any_version: bool = False) -> Iterator[
         raise Failure(str(error)) from None
     finally:
         database.abandon()  # after Ctrl-C, a load's thread may still be using it
+
+
+def announce_search(cost: Cost) -> str:
+    size, time = size_text(cost.bytes), duration_text(max(cost.seconds, 1))
+    return f"Building the indexes for search: expect about {size} more disk, and {time} on two cores."
 
 
 def connection_parameters(settings: Settings) -> dict[str, Any]:

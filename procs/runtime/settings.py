@@ -70,6 +70,9 @@ class Settings:
     musicbrainz_dumps_url: str = _setting(
         "https://data.metabrainz.org/pub/musicbrainz/data/json-dumps", kinds.web_address
     )
+    musicbrainz_export_url: str = _setting(
+        "https://data.metabrainz.org/pub/musicbrainz/data/fullexport", kinds.web_address
+    )
     metabrainz_api_url: str = _setting("https://metabrainz.org/api/musicbrainz", kinds.web_address)
     metabrainz_token: str = _setting("", str.strip, secret=True)
     download_timeout: float = _setting(30.0, kinds.positive_seconds)
@@ -124,7 +127,7 @@ class Settings:
         _, values["rabbitmq_port"] = self.brokers[0]
         for name in ("postgres_host", "rabbitmq_host"):
             values[name] = ",".join(map(str, getattr(self, name)))
-        for name in ("musicbrainz_dumps_url", "metabrainz_api_url"):
+        for name in ("musicbrainz_dumps_url", "musicbrainz_export_url", "metabrainz_api_url"):
             values[name] = without_secrets(values[name])
         return {name.upper(): value for name, value in values.items()}
 

@@ -14,6 +14,7 @@ from functools import partial
 
 from tests.benchmarks.loads import dumps, measure, time_queries
 from tests.benchmarks.meter import settle
+from tests.benchmarks.searching import search_figures
 from tests.support.dump_server import TOKEN, DumpServer
 from tests.support.dump_workload import FIRST_SEQUENCE
 from tests.support.dumps import archive
@@ -68,6 +69,7 @@ def large_dump_round(servers, options):
             server.last_packet = max(server.last_packet, FIRST_SEQUENCE + 85) + 1
             _write_hub(server.hourly / f"json-dump-{server.last_packet}", name, server.last_packet)
             note(case, *_SYNC, "--type", "artists")
+        figures |= search_figures(site)
         figures["documented queries"] = time_queries(site)
     return figures
 

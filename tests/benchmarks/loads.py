@@ -92,9 +92,8 @@ def _disk(site):
 
 
 def time_queries(site):
-    recipe, queries = documented_queries()
-    site.command("load", write_examples(site.folder / "examples"))
-    site.sql(recipe)
+    queries = documented_queries()
+    site.command("load", "--search", write_examples(site.folder / "examples"))
     medians = []
     with site.connect() as connection:
         for query in queries:

@@ -130,7 +130,7 @@ def test_a_folder_that_cannot_be_written_is_named_with_the_cure(programs):
         assert "Cannot keep data in /proc/nowhere" in process.stderr.read()
 
 
-def test_the_demo_ends_with_a_discography_and_a_track_list_and_leaves_nothing(programs):
+def test_the_demo_ends_with_a_discography_a_track_list_and_a_search_and_leaves_nothing(programs):
     with TemporaryDirectory() as folder:
         environment = os.environ | {"TMPDIR": folder}
         output = subprocess.check_output([BIN / "brainztableinator", "demo"], env=environment, text=True)
@@ -138,3 +138,4 @@ def test_the_demo_ends_with_a_discography_and_a_track_list_and_leaves_nothing(pr
     assert re.search(r"Blackbird +flute +1994 +2001", output)
     assert re.search(r"1996-03-21 +First Light.*\n1999-09 +Hedgerow", output)
     assert re.search(r"3 +Crumbs +The Dawn Chorus +1:37", output)
+    assert re.search(r"dwan chorus first ligh.*\n.*\nrelease-group +First Light +The Dawn Chorus", output)

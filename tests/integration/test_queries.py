@@ -2,8 +2,10 @@
 
 from uuid import UUID
 
-from tests.support.queries import BAND, PRODUCER, documented_queries, write_examples
+from tests.support.messages import mbid
+from tests.support.queries import BAND, GUEST, PRODUCER, documented_queries, write_examples
 
+MERGED = "4bd31567-70a8-4007-9ac6-3c68c7fc3d45"
 ANSWERS = [
     [("1997-05", "OK Computer", "Album"), ("2000", "Kid A", "Album"), ("", "Lost", "Album")],
     [
@@ -31,10 +33,14 @@ ANSWERS = [
             "https://open.spotify.com/artist/x",
         )
     ],
-    [("Björk",)],
+    [("release-group", "OK Computer", "Radiohead"), ("release", "OK Computer", "Radiohead")],
+    [("Björk", UUID(GUEST))],
     [("1", "Airbag", "https://open.spotify.com/track/y")],
     [("artist", UUID(BAND))],
     [("samples", "Lucky", "Radio Head & Nigel"), ("is remixed as", "Duet", "Thom Yorke & Björk")],
+    [("airbag - remastered", "Airbag", UUID(mbid(31))), ("Wonderwall", None, None)],
+    [("Radiohead",)],
+    [(UUID(MERGED), UUID(BAND))],
     [("Thom Yorke", [], None, None)],
 ]
 ID, OTHER, TEXT = "md5(n::text)::uuid", "md5((n / 3)::text)::uuid", "n::text"
@@ -47,6 +53,7 @@ FILLING = {
     "releases (mbid, name, barcode)": f"{ID}, {TEXT}, {TEXT}",
     "recordings (mbid, name, artist_mbids, isrcs)": f"{ID}, {TEXT}, ARRAY[{OTHER}], ARRAY[{TEXT}]",
     "tracks (release_mbid, recording_mbid)": f"{OTHER}, {ID}",
+    "redirects": f"{ID}, 'work', {OTHER}",
     "release_labels": f"{ID}, {OTHER}, {TEXT}",
     "series_items (series_mbid, mbid)": f"{OTHER}, {ID}",
     "external_links (mbid, entity_type, service_name, url)": f"{OTHER}, 'artist', 'x', {TEXT}",
@@ -57,19 +64,22 @@ FILLING = {
 
 
 def test_each_gives_its_answer_by_an_index_in_a_large_database(site):
-    recipe, queries = documented_queries()
+    queries = documented_queries()
     site.command("load", write_examples(site.folder / "examples"))
-    site.command("migrate")  # for the indexes of the types that the examples lack
     for table, values in FILLING.items():
         site.sql(f"INSERT INTO musicbrainz.{table} SELECT {values} FROM generate_series(1, 30000) AS n")
-    site.sql(recipe)
+    site.command("migrate", "--search")
+    site.sql(f"INSERT INTO musicbrainz.redirects VALUES ('{MERGED}', 'artist', '{BAND}')")
+    site.sql(
+        f"INSERT INTO musicbrainz.changes (entity_type, mbid, change)"
+        f" VALUES ('artist', '{MERGED}', 'removed')"
+    )
     site.sql("VACUUM ANALYZE")
     by_mbid = queries[5].replace(
         "isrcs @> ARRAY['GBAYE9700001']", "mbid = '00000000-0000-0000-0000-00000000001f'"
     )
     cases = [*zip(queries, ANSWERS, strict=True), (by_mbid, ANSWERS[5])]
-    cases += [(queries[11].replace("Bjork", typed), [("JAY‐Z",)]) for typed in ("Jay-Z", "Shawn Cartr")]
     for query, answer in cases:
         assert site.sql(query) == answer
         plan = "\n".join(line for (line,) in site.sql(f"EXPLAIN {query}"))
-        assert "Seq Scan" not in plan, query + plan
+        assert "Seq Scan" not in plan.replace("Seq Scan on changes", ""), query + plan

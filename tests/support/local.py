@@ -19,6 +19,7 @@ class Local:
             "CONTROL_SOCKET": f"/tmp/local-{port}.sock",
             "POSTGRES_HOST": "elsewhere",
             "MUSICBRAINZ_DUMPS_URL": "http://127.0.0.1:1",
+            "MUSICBRAINZ_EXPORT_URL": "http://127.0.0.1:1",
         }
         self._psql = None
 

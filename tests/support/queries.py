@@ -9,10 +9,7 @@ BAND, SINGER, PRODUCER, GUEST, RAPPER, LABEL, WORK, SERIES = map(mbid, range(1, 
 
 
 def documented_queries():
-    """The recipe that the user runs once, and the queries."""
-    blocks = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/queries.md").read_text(), re.DOTALL)
-    [recipe] = [block for block in blocks if block.startswith("CREATE")]
-    return recipe, [block for block in blocks if block != recipe]
+    return re.findall(r"```sql\n(.*?)```", (ROOT / "docs/queries.md").read_text(), re.DOTALL)
 
 
 def write_examples(folder):
@@ -74,6 +71,7 @@ def write_examples(folder):
             {
                 "id": mbid(21),
                 "title": "OK Computer",
+                "release-group": {"id": mbid(13)},
                 "barcode": "724385522925",
                 "date": "1997",
                 **band,

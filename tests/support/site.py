@@ -45,6 +45,7 @@ class Site:
             "STARTUP_DELAY": "0",
             # So that no test can reach MusicBrainz's real servers.
             "MUSICBRAINZ_DUMPS_URL": "http://127.0.0.1:1",
+            "MUSICBRAINZ_EXPORT_URL": "http://127.0.0.1:1",
             "METABRAINZ_API_URL": "http://127.0.0.1:1",
             "HEALTH_PORT": str(free_port()),
             "CONTROL_SOCKET": str(self.folder / "control.sock"),

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.site import BIN
 
-COMMANDS = "run,load,sync,local,demo,publish,status,check,migrate,verify,prune"
+COMMANDS = "run,load,sync,local,demo,publish,status,check,migrate,verify,prune,search,match"
 COMMANDS += ",dlq,dlq list,dlq show,dlq replay,dlq purge"
 
 

@@ -17,6 +17,7 @@ from db.lease import Lease, holder_of
 from db.model.data_types import ALL_TYPES, DataType
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
 from db.retrying import Retry
+from db.search import schema as search
 from db.tables import runs
 from procs.dumps.errors import Busy
 from procs.dumps.events import Event, Failed, Notice
@@ -25,6 +26,7 @@ from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
 from procs.dumps.options import LoadOptions
 from procs.runtime.board import Dependency
+from procs.runtime.database import announce_search
 from procs.runtime.errors import Failure
 
 T = TypeVar("T")
@@ -176,6 +178,10 @@ class Context:
                 self._finish_type(current, options, [builds[index] for index in missing])
             except Failure as failure:
                 yield Failed(failure, current.data_type)
+        try:
+            yield from self._build_for_search()
+        except Failure as failure:
+            yield Failed(failure)
 
     def build(self, wanted: Iterable[TableIndex], data_type: DataType | None) -> None:
         chores = [partial(indexes.build, wanted=[index]) for index in self._missing(wanted, data_type)]
@@ -194,6 +200,24 @@ class Context:
                 partial(marks.note_finished, data_type=data_type, import_id=current.unfinished), data_type
             )
         self.standing(data_type, with_catalogue=options.with_catalogue)
+
+    def _build_for_search(self) -> Iterator[Event]:
+        """For all types, since search may just have been switched on. One that is being filled must wait."""
+
+        def is_being_filled(connection: Connection, data_type: DataType) -> bool:
+            host = data_type.embedding.host if data_type.embedding else data_type
+            current = standing.read(connection, host, with_catalogue=True)
+            return current.is_half_filled and current.last_load is not None
+
+        find = partial(search.missing_indexes, self.database)
+        if not self.reporting.retrying(partial(find, ALL_TYPES.values())):
+            return
+        ready = [
+            each for each in ALL_TYPES.values() if not self.read(partial(is_being_filled, data_type=each))
+        ]
+        if missing := self.reporting.retrying(partial(find, ready)):
+            yield Notice(announce_search(self.read(partial(search.cost_of, missing=missing))))
+            self.build(missing, None)
 
     def _settle(self, embedded: DataType) -> Iterator[Event]:
         while self.write(partial(copies.settle_some, data_type=embedded)):

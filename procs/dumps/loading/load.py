@@ -114,7 +114,7 @@ class Loader:
             yield Pruned(data_type, outcome.removed, outcome.problem)
 
     def announce_disk(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
-        if options.limit is None:
+        if sources and options.limit is None:
             yield disk.announce(self.context, sources, options)
 
     def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:

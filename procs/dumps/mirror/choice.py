@@ -1,12 +1,16 @@
-"""Which types a mirror has, and whether it has the catalogue."""
+"""Which types a mirror has, and whether it has the catalogue, search and redirects."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from db import mirror, schema
+from db import extras, mirror, schema
 from db.connection import Database
+from db.extras import Extra
 from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, QUEUE_TYPES, DataType, possible_types
+from db.search import schema as search
+from db.search.schema import Wish
 from procs.runtime.errors import UsageError
 
 
@@ -16,12 +20,17 @@ class Choice:
 
     data_types: Collection[DataType] = ()
     with_catalogue: bool | None = None
+    search: Wish = Wish.AS_IT_IS
+    redirects: bool | None = None
 
 
-def remember(
-    database: Database, choice: Choice, say: Callable[[str], None], *, dry_run: bool
-) -> dict[str, Mirror]:
-    """Migrates first. Returns the mirror of each type that is to be kept current."""
+class Chosen(NamedTuple):
+    mirrors: dict[str, Mirror]  # of each type that is to be kept current
+    redirects: bool
+
+
+def remember(database: Database, choice: Choice, say: Callable[[str], None], *, dry_run: bool) -> Chosen:
+    """Migrates first."""
     if not dry_run:
         schema.bring_up_to_date(database, say, with_catalogue=False)
     with database.reading() as connection:
@@ -40,10 +49,16 @@ def remember(
         mirrors[data_type.name] = earlier if earlier and not gains_catalogue else Mirror()
         mirrors[data_type.name].with_catalogue = with_catalogue
     if not dry_run:
-        schema.bring_up_to_date(database, say, with_catalogue=with_catalogue)
+        schema.bring_up_to_date(database, say, with_catalogue=with_catalogue or bool(choice.redirects))
+        if with_catalogue or choice.search is not Wish.ON_UNLESS_REFUSED:
+            search.switch(database, choice.search, say)
         with database.writing() as connection:
             mirror.write(connection, mirrors)
-    return mirrors
+            if choice.redirects is not None and extras.have_table(connection):
+                extras.choose(connection, Extra.REDIRECTS, is_wanted=choice.redirects)
+    with database.reading() as connection:
+        had_redirects = bool(extras.is_wanted(connection, Extra.REDIRECTS))
+    return Chosen(mirrors, had_redirects if choice.redirects is None else choice.redirects)
 
 
 def _types_for(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 from db import mirror, schema
 from db.connection import Database
@@ -17,7 +16,7 @@ from db.model.data_types import ALL_TYPES, DataType
 from db.model.envelopes import Scope
 from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import Busy, DatabaseUnfit, NotFound, NotYet, TooOld, TryLater
+from procs.dumps.errors import Busy, DatabaseUnfit, NoRedirects, NotYet, TooOld, TryLater
 from procs.dumps.events import Behind, Event, Failed, Finished, Notice
 from procs.dumps.loading.held_records import retry_refused
 from procs.dumps.loading.importing import fingerprint, identity
@@ -25,14 +24,13 @@ from procs.dumps.loading.load import Loader
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror import hourly
 from procs.dumps.options import LoadOptions
-from procs.dumps.remote import RemoteFolder
+from procs.dumps.redirects import loading as redirects
+from procs.dumps.remote import RemoteFolder, latest_in, once_uploaded
 from procs.dumps.sources import ImportFiles, Source
 from procs.runtime.board import Dependency, State
-from procs.runtime.errors import Failure, UsageError
+from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
-
-T = TypeVar("T")
 
 _RETRY_SECONDS = 300  # after a failed round, unless SYNC_INTERVAL is shorter
 
@@ -91,6 +89,8 @@ class Sync:
                 if is_last and first.busy:
                     names = [each.name for each in first.busy]
                     yield from _Round(settings, options, loader, self._mirrors, names).run()
+                if options.redirects and options.limit is None:
+                    yield from redirects.sync(loader.context, settings, options)
         except DatabaseUnfit as failure:
             yield Failed(failure)
 
@@ -108,7 +108,7 @@ class Sync:
 
     def _show_health(self) -> None:
         # A dump that is still being uploaded is ordinary. The alert on a mirror's age covers a stuck one.
-        failures = [each for each in self._failures if not isinstance(each.failure, NotYet)]
+        failures = [each for each in self._failures if not isinstance(each.failure, NotYet | NoRedirects)]
         for name, reporter in self.reporting.reporters.items():
             own = [each.failure for each in failures if each.data_type in (None, ALL_TYPES[name])]
             of_database = [str(each) for each in own if isinstance(each, DatabaseUnfit)]
@@ -183,13 +183,7 @@ class _Round:
         return RemoteFolder(self._dumps / str(self._latest))
 
     def _load_full_dump(self) -> Iterator[Event]:
-        dumps = self._dumps
-        name = (dumps / "LATEST").read_small().decode("utf-8-sig", errors="replace").strip()
-        latest = DumpVersion.from_name(name)
-        if not latest or latest.is_hourly:
-            raise Failure(f"{dumps / 'LATEST'} does not name a dump: check MUSICBRAINZ_DUMPS_URL.")
-        self._latest = latest
-
+        self._latest = latest = latest_in(self._dumps, "MUSICBRAINZ_DUMPS_URL")
         types_by_reason = defaultdict(list)
         for data_type in self._data_types:
             if reason := self._why_load(data_type):
@@ -199,17 +193,17 @@ class _Round:
         for reason, data_types in types_by_reason.items():
             yield Notice(f"{_names(data_types)}: {reason}.")
         sources: list[Source] = []
-        folder = _once_uploaded(name, lambda: self._folder)
+        folder = once_uploaded(latest, lambda: self._folder)
         for data_type in (each for data_types in types_by_reason.values() for each in data_types):
             try:
-                sources.append(self._worth_reading(_once_uploaded(name, partial(folder.archive, data_type))))
+                sources.append(self._worth_reading(once_uploaded(latest, partial(folder.archive, data_type))))
             except Failure as failure:
                 yield Failed(failure, data_type)
         if not sources:
             return
         size = size_text(sum(source.size or 0 for source in sources))
         yield Notice(
-            f"The dump {name} has {size} to download for {_names([each.data_type for each in sources])}."
+            f"The dump {latest} has {size} to download for {_names([each.data_type for each in sources])}."
         )
         if not self._options.dry_run:
             yield from self._loader.announce_disk(sources, self._options)
@@ -353,13 +347,6 @@ class _Round:
         return (
             "A later dump may mend that." if gap.cure is Cure.OTHER_ARCHIVE else "The next sync tries again."
         )
-
-
-def _once_uploaded(name: str, fetch: Callable[[], T]) -> T:
-    try:
-        return fetch()
-    except (NotFound, UsageError) as failure:
-        raise NotYet(f"The dump {name} is not all there yet, so try again later: {failure}") from None
 
 
 def _names(data_types: list[DataType]) -> str:

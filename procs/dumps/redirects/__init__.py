@@ -1,0 +1,1 @@
+"""Merged MBIDs, which only MusicBrainz's PostgreSQL dump has."""
