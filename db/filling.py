@@ -25,7 +25,7 @@ from db.model.envelopes import Copy
 from db.model.records import Listing, Record, RelationshipKey, link_lines, listing_lines
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS, Table
 from db.tables import changes, relationships, runs
-from db.tables.bulk import copy_json_lines, select_from_json
+from db.tables.bulk import array, copy_json_lines, select_from_json
 from db.tables.changes import Log
 from db.tables.runs import Share
 
@@ -75,7 +75,7 @@ def defer_copies(
     """The same for the copies in a host's lines. `key` is that of their import's origin."""
     assert host.embedded
     # The entities that list the most are also those that come again and again.
-    run_by_digest = _runs_of_long_copies(key)
+    run_by_digest = _runs_of_long_copies(connection, key)
     earlier = {run_by_digest[copy.digest] for copy in held if copy.digest in run_by_digest}
     waiting = runs.existing(connection, COPY_RUNS, earlier)
     lines, long_copies = [], set()
@@ -84,16 +84,13 @@ def defer_copies(
         if len(listed) > _LONG_COPY_BYTES:
             if copy.digest in long_copies or run_by_digest.get(copy.digest) in waiting:
                 listed = _AS_BEFORE
+            elif _may_be_too_long((copy.links + copy.relationships).splitlines()):
+                return False
             else:
                 long_copies.add(copy.digest)
         line = b"%b\x1f%b\x1f%d\x1f%b" % (copy.row[:-1], listed, import_id, copy.holder.encode())
         lines.append(line.replace(b"\n", _NEXT_LINE) + b"\n")
-    long_lines = [line for line in lines if len(line) > _LONGEST_SURELY_INDEXED]
-    if _may_be_too_long([part for line in long_lines for part in line.split(_NEXT_LINE)]):
-        return False
-    if b"\\u0000" in b"".join(lines) or _has_users_rules(
-        connection, [host.embedded.table, LINKS, RELATIONSHIPS]
-    ):
+    if b"\\u0000" in b"".join(lines) or not may_defer_copies(connection, host):
         return False
     run_id = runs.add(connection, host, host.embedded.table, lines)
     if len(run_by_digest) > _MOST_LONG_COPIES:
@@ -103,32 +100,33 @@ def defer_copies(
 
 
 @lru_cache(1)
-def _runs_of_long_copies(_key: str) -> dict[int, int]:
-    """Those that this process has added. A run may have been rolled back since, or merged."""
+def _runs_of_long_copies(_connection: Connection, _key: str) -> dict[int, int]:
+    """A run may have been rolled back since, or merged. After a crash, another could even have its id."""
     return {}
 
 
-def merge_runs(
-    database: Database, leases: Sequence[Lease], home: str, do: Callable[[list[Chore]], None]
-) -> None:
-    """Those of the leases' types. Merging copies makes more runs, so `COPY_RUNS` comes before `RUNS`."""
-    names = [lease.data_type.name for lease in leases]
+def shares_to_merge(database: Database, leases: Sequence[Lease], home: str) -> list[Chore]:
+    """Do them all, and then `clear_runs`. Merging copies makes more runs, so `COPY_RUNS` comes first."""
     with database.reading() as connection:
-        shares = runs.shares(connection, home, names)
-    if shares:
-        do([partial(_merge_share, leases=leases, share=share) for share in shares])
-        with _writing(database, leases) as connection:
-            runs.clear(connection, home, names)
+        shares = runs.shares(connection, home, [lease.data_type.name for lease in leases])
+    return [partial(_merge_share, leases=leases, share=share) for share in shares]
+
+
+def clear_runs(database: Database, leases: Sequence[Lease], home: str) -> None:
+    with _writing(database, leases) as connection:
+        runs.clear(connection, home, [lease.data_type.name for lease in leases])
 
 
 def merge_own_runs(database: Database, lease: Lease) -> None:
     """For a writer of the core, which finds that a load was stopped before it had finished."""
-
-    def do(chores: list[Chore]) -> None:
+    if chores := shares_to_merge(database, [lease], RUNS):
         for chore in chores:
             chore(database)
+        clear_runs(database, [lease], RUNS)
 
-    merge_runs(database, [lease], RUNS, do)
+
+def may_defer_copies(connection: Connection, host: DataType) -> bool:
+    return not (host.embedded and _has_users_rules(connection, [host.embedded.table, LINKS, RELATIONSHIPS]))
 
 
 def _may_be_too_long(lines: list[bytes]) -> bool:
@@ -203,14 +201,15 @@ def _parts(lines: list[bytes]) -> Iterator[list[bytes]]:
 
 
 def _stored_keys(connection: Connection, table: Table, lines: list[bytes], key: str = "") -> set[bytes]:
-    """Those that the table has within these lines' range, spelled as a line begins. Mostly there are none."""
+    """Those that the table has for these lines' MBIDs, spelled as a line begins. Mostly there are none."""
     first_column = next(iter(table.columns))
-    rows = connection.execute(
-        f"SELECT DISTINCT {key or first_column} FROM {table}"
-        f" WHERE {first_column} BETWEEN %s::uuid AND %s::uuid",
-        [lines[0][_FIRST_MBID], lines[-1][_FIRST_MBID]],
-    )
-    return {text.encode() for (text,) in rows.fetchall()}
+    query = f"SELECT {key or first_column} FROM {table} WHERE {first_column}"
+    bounds = [lines[0][_FIRST_MBID], lines[-1][_FIRST_MBID]]
+    rows = connection.execute(f"{query} BETWEEN %s::uuid AND %s::uuid LIMIT {len(lines)}", bounds).fetchall()
+    if len(rows) == len(lines):  # a few lines can span all of a full table
+        mbids = {line[_FIRST_MBID].decode() for line in lines}
+        rows = connection.execute(f"{query} = ANY (%s::uuid[])", [array(mbids)]).fetchall()
+    return {text.encode() for (text,) in rows}
 
 
 def _copy_in(connection: Connection, table: Table, lines: list[bytes]) -> None:

@@ -48,6 +48,13 @@ def read(connection: Connection, *, keeps_others_out: bool = False) -> Stored:
     return stored
 
 
+def require_writable(connection: Connection) -> Stored:
+    """So that a role which could not store an export does not read it."""
+    connection.execute(f"DELETE FROM {REDIRECTS} WHERE false")
+    connection.execute(f"INSERT INTO {REDIRECTS} SELECT * FROM {REDIRECTS} WHERE false")
+    return read(connection, keeps_others_out=True)
+
+
 def note(connection: Connection, stored: Stored) -> None:
     connection.execute(
         f"UPDATE {EXTRAS} SET state = %s::jsonb WHERE {_OWN_ROW}", [msgspec.json.encode(stored)]

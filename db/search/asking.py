@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from db.connection import Connection, one_value
+from db.connection import Connection, Database
 from db.errors import NeedsPerson
-from db.model.data_types import DataType
+from db.model.data_types import ALL_TYPES, DataType
 from db.model.tables import SCHEMA
+from db.search import schema
 from db.tables.bulk import array
 
 _NOT_IN_POSTGRESQL = re.compile("[\0\ud800-\udfff]")
@@ -36,10 +37,16 @@ class Match(NamedTuple):
     score: float
 
 
-def require_search(connection: Connection) -> None:
-    if not one_value(connection, f"SELECT to_regprocedure('{SCHEMA}.match_recording(text, text)')::text"):
+def require_search(database: Database) -> None:
+    with database.reading() as connection:
+        is_on = schema.is_on(connection)
+    if not is_on:
         raise NeedsPerson(
             "Search is off for this database: switch it on with `brainztableinator migrate --search`."
+        )
+    if schema.missing_indexes(database, ALL_TYPES.values()):
+        raise NeedsPerson(
+            "The indexes for search are not built yet: let the load end, or run `brainztableinator migrate`."
         )
 
 

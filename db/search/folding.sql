@@ -28,7 +28,8 @@ END $$;
 CREATE FUNCTION musicbrainz.search_key(given text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
 DECLARE
-    letters text := translate(replace(musicbrainz.search_fold(left(given, 1000)), ' and ', ''), ' -', '');
+    words text := replace(musicbrainz.search_fold(left(given, 1000)), '-', ' ');
+    letters text := replace(replace(words, ' and ', ''), ' ', '');
 BEGIN
     IF letters = '' THEN
         letters := replace(normalize(left(given, 1000), NFKD), ' ', '');  -- a name such as !!!
@@ -73,12 +74,13 @@ DECLARE
     additions CONSTANT text :=
         '[[:<:]](feat|ft|featuring|remaster|remastered|live|version|edit|mono|stereo|bonus|explicit|clean|deluxe'
         '|edition|anniversary|official|audio|video|lyrics|soundtrack|(original|album|single|[0-9]{4}) mix)[[:>:]]';
+    rest CONSTANT text := '([^][()]|[[(][^][()]*[])])*';
     bare text COLLATE "C" := left(title, 1000);
 BEGIN
     IF bare !~* '[[(]| [-–—] | f(ea)?t' THEN
         RETURN title;
     END IF;
-    bare := regexp_replace(bare, '(?<=.)[[(](with |from |[^][()]*' || additions || ')[^][()]*[])]', '', 'gi');
+    bare := regexp_replace(bare, '(?<=.)[[(](with |from |[^][()]*' || additions || ')' || rest || '[])]', '', 'gi');
     bare := regexp_replace(bare, ' [-–—] (from |((?! [-–—] ).)*' || additions || ').*', '', 'i');
     RETURN regexp_replace(bare, ' (feat|ft|featuring)[. ].*', '', 'i');
 END $$;

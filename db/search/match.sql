@@ -37,6 +37,7 @@ LANGUAGE plpgsql STABLE STRICT ROWS 1 :planning AS $$
 DECLARE
     artist_key text COLLATE "C" := musicbrainz.search_key(artist);
     title_key text COLLATE "C" := musicbrainz.search_key(title);
+    joining CONSTANT text := '(?:[,;/]| (?:[&+×x]|and|with|vs[.]?) )';
     bare_key text COLLATE "C";
     without_guests text COLLATE "C";
     spellings text[] COLLATE "C";
@@ -58,18 +59,29 @@ BEGIN
 
     bare_key := musicbrainz.search_key(musicbrainz.search_bare_title(title));
     without_guests := regexp_replace(left(artist, 1000) COLLATE "C", ' [[(]?(feat|ft|featuring)[. ].*', '', 'i');
-    spellings := ARRAY[
-        artist_key,
-        CASE WHEN artist_key ^@ 'the' THEN substr(artist_key, 4) ELSE 'the' || artist_key END,
-        musicbrainz.search_key(without_guests),
-        musicbrainz.search_key(regexp_replace(without_guests, '([,;]| ([&+/×x]|and|with|vs[.]?) ).*', '', 'i'))
-    ];
+    spellings := ARRAY[artist];
+    IF artist COLLATE "C" ~* '[,;/&+×]| (feat|ft|featuring|and|with|vs|x)[. ]|[[(]f' THEN
+        spellings := spellings || ARRAY[
+            without_guests,
+            regexp_replace(without_guests, ', the$', '', 'i'),
+            -- Without the last artist, which keeps a name such as "Tyler, The Creator" whole, and then the first alone.
+            regexp_replace(without_guests, '^(.*)' || joining || '.*', E'\\1', 'i'),
+            regexp_replace(without_guests, joining || '.*', '', 'i')
+        ];
+    END IF;
     FOR place IN 1 .. cardinality(spellings) LOOP
-        CONTINUE WHEN spellings[place] = '' OR spellings[place] = ANY (spellings[:place - 1]);
-        RETURN QUERY
-            SELECT mbid, name, artist_credit, (score - 0.03 * (place - 1))::real
-            FROM musicbrainz.search_loose_match(spellings[place], title_key, bare_key);
-        EXIT WHEN FOUND;
+        CONTINUE WHEN spellings[place] = ANY (spellings[:place - 1]);
+        artist_key := musicbrainz.search_key(spellings[place]);
+        FOREACH artist_key IN ARRAY ARRAY[
+            artist_key, CASE WHEN artist_key ^@ 'the' THEN substr(artist_key, 4) ELSE 'the' || artist_key END
+        ] LOOP
+            RETURN QUERY
+                SELECT mbid, name, artist_credit, (score - 0.02 * (place - 1))::real
+                FROM musicbrainz.search_loose_match(artist_key, title_key, bare_key) WHERE artist_key <> '';
+            IF FOUND THEN
+                RETURN;
+            END IF;
+        END LOOP;
     END LOOP;
 END $$;
 COMMENT ON FUNCTION musicbrainz.match_recording IS 'The recording that a listen or a file is, or no row.';

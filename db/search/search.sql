@@ -42,8 +42,10 @@ DECLARE
     );
 BEGIN
     IF plain ~ '^[0-9A-F]{32}$' THEN
-        RETURN NEXT musicbrainz.resolve(plain::uuid);
-        RETURN QUERY SELECT recording_mbid FROM musicbrainz.tracks WHERE mbid = musicbrainz.resolve(plain::uuid);
+        -- The tables may be older than the redirects.
+        RETURN QUERY
+            SELECT unnest(given || ARRAY(SELECT recording_mbid FROM musicbrainz.tracks WHERE mbid = given))
+            FROM unnest(ARRAY[musicbrainz.resolve(plain::uuid), plain::uuid]) AS given;
     ELSIF plain ~ '^[A-Z]{2}[A-Z0-9]{3}[0-9]{7}$' THEN
         RETURN QUERY SELECT mbid FROM musicbrainz.recordings WHERE isrcs @> ARRAY[plain COLLATE "default"];
     ELSIF plain ~ '^T[0-9]{10}$' THEN
@@ -172,39 +174,57 @@ BEGIN
         WHERE keys <> '{}';
 END $$;
 
--- The artists whose name is one slip away: a letter too many, too few, wrong, or swapped with the next.
--- Asking the index for each such spelling is quicker than trigrams, and needs no extension.
+-- What was meant, if there is a slip where `tail` begins: a letter too many, too few, wrong, or swapped.
+-- Asking an index for each such spelling is quicker than trigrams, and needs no extension.
+CREATE FUNCTION musicbrainz.search_mended(head text, tail text) RETURNS SETOF text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    typed text COLLATE "C" := head || tail;
+    letters text := 'abcdefghijklmnopqrstuvwxyz'
+        || CASE WHEN typed ~ '[0-9]' THEN '0123456789' ELSE '' END
+        || CASE WHEN typed ~ '[а-я]' THEN 'абвгдежзиклмнопрстуфхцчшщъыьэюяіє' ELSE '' END
+        || CASE WHEN typed ~ '[α-ω]' THEN 'αβγδεζηθικλμνξοπρστυφχψω' ELSE '' END;
+BEGIN
+    RETURN NEXT head || substr(tail, 2);
+    RETURN NEXT head || reverse(left(tail, 2)) || substr(tail, 3);
+    RETURN QUERY SELECT unnest(ARRAY[head || letter || substr(tail, 2), head || letter || tail])
+        FROM string_to_table(letters, NULL) AS letter;
+END $$;
+
+-- The artists whose name is one slip away.
 CREATE FUNCTION musicbrainz.search_misspelt(typed text) RETURNS SETOF musicbrainz.search_hit
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     key text COLLATE "C" := musicbrainz.search_key(typed);
-    letters text[] := string_to_array(
-        'abcdefghijklmnopqrstuvwxyz'
-        || CASE WHEN key ~ '[0-9]' THEN '0123456789' ELSE '' END
-        || CASE WHEN key ~ '[а-я]' THEN 'абвгдежзиклмнопрстуфхцчшщъыьэюяіє' ELSE '' END
-        || CASE WHEN key ~ '[α-ω]' THEN 'αβγδεζηθικλμνξοπρστυφχψω' ELSE '' END,
-        NULL
+    spellings text[] COLLATE "C" := ARRAY(
+        SELECT musicbrainz.search_mended(article || left(key, at), substr(key, at + 1))
+        FROM generate_series(0, length(key)) AS at, unnest('{"",the}'::text[]) AS article
+        WHERE length(key) BETWEEN 3 AND 50 AND (
+            -- What comes before the slip is right, so some name begins with it.
+            SELECT name_key ^@ (article || left(key, at)) FROM musicbrainz.search_entities()
+            WHERE entity_type = 'artist' AND name_key >= article || left(key, at) ORDER BY name_key LIMIT 1
+        )
     );
 BEGIN
     RETURN QUERY
-        WITH cut AS (
-            SELECT article || left(key, at) AS head, substr(key, at + 1) AS tail
-            FROM generate_series(0, length(key)) AS at, unnest('{"",the}'::text[]) AS article
-            WHERE length(key) BETWEEN 3 AND 50 AND (
-                -- What comes before the slip is right, so some name begins with it.
-                SELECT name_key ^@ (article || left(key, at)) FROM musicbrainz.search_entities()
-                WHERE entity_type = 'artist' AND name_key >= article || left(key, at) ORDER BY name_key LIMIT 1
-            )
-        ), spelling (name_key) AS (
-            SELECT head || substr(tail, 2) FROM cut
-            UNION ALL SELECT head || reverse(left(tail, 2)) || substr(tail, 3) FROM cut
-            UNION ALL SELECT head || letter || substr(tail, 2) FROM cut, unnest(letters) AS letter
-            UNION ALL SELECT head || letter || tail FROM cut, unnest(letters) AS letter
-        )
         SELECT entity_type, mbid, name, artist_credit, disambiguation, 0.65::float8
         FROM musicbrainz.search_entities()
-        WHERE entity_type = 'artist' AND name_key = ANY (ARRAY(SELECT * FROM spelling WHERE name_key <> key))
+        WHERE entity_type = 'artist' AND name_key = ANY (array_remove(spellings, key))
         ORDER BY name_key LIMIT 100;
+END $$;
+
+-- Those that have a word which is one slip away, such as a surname.
+CREATE FUNCTION musicbrainz.search_misspelt_word(word text) RETURNS SETOF musicbrainz.search_hit
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    spellings text[] COLLATE "C" := ARRAY(
+        SELECT spelling
+        FROM generate_series(0, length(word)) AS at, musicbrainz.search_mended(left(word, at), substr(word, at + 1)) AS spelling
+        WHERE length(word) BETWEEN 5 AND 15 AND length(spelling) >= 5
+    );
+BEGIN
+    RETURN QUERY
+        SELECT entity_type, mbid, name, artist_credit, disambiguation, 0.4::float8
+        FROM musicbrainz.search_entities() WHERE entity_type = 'artist' AND words && spellings LIMIT 100;
 END $$;
 
 CREATE FUNCTION musicbrainz.search_is_enough(hits musicbrainz.search_hit[], wanted integer) RETURNS boolean
@@ -260,7 +280,9 @@ BEGIN
             hits := hits || ARRAY(SELECT musicbrainz.search_misspelt(typed));
         END IF;
     END IF;
-    IF hits = '{}' AND cardinality(words) <= 12 THEN
+    IF hits = '{}' AND cardinality(words) = 1 AND 'artist' = ANY (kinds) THEN
+        hits := ARRAY(SELECT musicbrainz.search_misspelt_word(words[1]));
+    ELSIF hits = '{}' AND cardinality(words) <= 12 THEN
         FOR corrected IN
             SELECT artist.name || ' ' || title
             FROM musicbrainz.search_readings(words) AS reading, musicbrainz.search_misspelt(reading.artist) AS artist

@@ -61,6 +61,8 @@ def local(
         from procs.dumps.options import LoadOptions
         from procs.dumps.redirects.loading import find_export
         from procs.local.stack import running_stack
+        from procs.runtime.database import open_database
+        from procs.upkeep.migrating import migrate_all
 
         settings, possible = load_settings(with_database=False), possible_types(with_catalogue=not core)
         chosen = named_types(types, possible)
@@ -82,7 +84,7 @@ def local(
             may_borrow=bool(sources or export) or (sync and once),
         ) as stack:
             _introduce(stack, will_serve=will_serve)
-            if sources or export or (search is not None and not sync):
+            if sources or export:
                 summary = load_visibly(stack.settings, sources, options, wish, export)
                 report(summary, options, as_json=as_json)
                 is_ok = summary.ok
@@ -98,6 +100,9 @@ def local(
                     sync_visibly(stack.settings, choice, syncing, keeps_on=True, as_json=as_json)
             elif will_serve and not stack.is_borrowed:
                 is_ok = True
+                if not sources and wish is not Wish.AS_IT_IS:
+                    with open_database(stack.settings, any_version=True) as database:
+                        migrate_all(database, notify, wish, adds_catalogue=not core)
                 stack.start_service()
                 notify("Serving. Ctrl-C stops everything; the data stays.")
                 stack.wait_for_service_to_end()

@@ -39,8 +39,7 @@ def match(
 
     settings, results, total, matched = settings_for(database), [], 0, 0
     with open_listens(file, artist, title) as listens, open_database(settings, any_version=True) as opened:
-        with opened.reading() as connection:
-            require_search(connection)
+        require_search(opened)
         output = csv.writer(sys.stdout, delimiter=listens.delimiter)
         if listens.headings and not as_json:
             output.writerow(_as_text([*listens.headings, *_ADDED_COLUMNS]))

@@ -26,9 +26,10 @@ def search(
     from procs.runtime.database import open_database
 
     data_types = named_types(types, ALL_TYPES)
-    with open_database(settings_for(database), any_version=True) as opened, opened.reading() as connection:
-        asking.require_search(connection)
-        hits = asking.search(connection, " ".join(text), data_types, limit)
+    with open_database(settings_for(database), any_version=True) as opened:
+        asking.require_search(opened)
+        with opened.reading() as connection:
+            hits = asking.search(connection, " ".join(text), data_types, limit)
     if as_json:
         print_json({"results": [hit._asdict() for hit in hits]})
     elif hits:

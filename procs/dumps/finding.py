@@ -132,6 +132,10 @@ def _files_named_by(path: Path, wanted: Wanted, *, is_alone: bool) -> tuple[dict
     return ({path: data_type}, []) if data_type else ({}, [path])
 
 
+def holds_dump(folder: Path) -> bool:
+    return any(type_named_by(file.name) for file in _files_in(folder))
+
+
 def _files_in(folder: Path) -> list[Path]:
     """Its own files, and those of archives that were unpacked in it or in a folder each."""
     unpacked = [path for path in [*folder.glob("*"), *folder.glob("*/*")] if path.name.lower() == "mbdump"]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from db.search.asking import Listen
 from procs.runtime.errors import UsageError
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;,|"
 _LINES_BEFORE_HEADINGS = 20
 # Without case, spaces and punctuation. The first of them that a file has is taken.
 _ARTIST_HEADINGS = (
@@ -82,9 +82,8 @@ def _with_headings(lines: list[str], artist: str | None, title: str | None) -> _
 
 def _without_headings(lines: list[str], artist: str | None, title: str | None) -> _Layout | None:
     """Either column could be the artist's, so both must be named."""
-    first = next((line for line in lines if line.strip()), "")
-    delimiter = max(_DELIMITERS, key=lambda each: len(_cells(first, each)))
-    blanks = [""] * len(_cells(first, delimiter))
+    delimiter = max(_DELIMITERS, key=lambda each: sum(len(_cells(line, each)) > 1 for line in lines))
+    blanks = [""] * max((len(_cells(line, delimiter)) for line in lines), default=0)
     artist_at, title_at = _place(blanks, artist, ()), _place(blanks, title, ())
     if artist_at is None or title_at is None:
         return None
@@ -106,7 +105,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     try:
         return next(_reader([line], delimiter), [])
     except csv.Error:
-        return []
+        return line.rstrip("\r\n").split(delimiter)
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -115,8 +114,11 @@ def _reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
 
 def _rows(lines: Iterable[str], layout: _Layout, shown: str) -> Iterator[Row]:
     number = layout.first_line
+    # Players that write tabs quote nothing, so there a title can begin with a quote.
+    has_tabs = layout.delimiter == "\t"
+    rows = (_cells(line, "\t") for line in lines) if has_tabs else _reader(lines, layout.delimiter)
     try:
-        for number, cells in enumerate(_reader(lines, layout.delimiter), layout.first_line + 1):
+        for number, cells in enumerate(rows, layout.first_line + 1):
             if "".join(cells[layout.width :]).strip():
                 raise UsageError(
                     f"{shown}, row {number}: it has more cells than the first."

@@ -242,3 +242,30 @@ def test_a_load_that_cannot_fit_is_refused_before_it_writes(private_site):
     )
     assert "make room" in private_site.command("load", "label.tar", status=1).stderr
     assert private_site.count("ingest_imports") == 0
+
+
+def test_a_merge_that_outlasts_the_idle_limit_is_done_once(site, editions):
+    site.command("migrate", "--catalogue")
+    site.sql("CREATE SEQUENCE public.merges")
+    site.sql(
+        """
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM nextval(''public.merges''), pg_sleep(1.5); RETURN NULL; END';
+        CREATE TRIGGER ingest_dawdle AFTER INSERT ON musicbrainz.external_links EXECUTE FUNCTION dawdle()
+        """
+    )
+    site.sql(f"ALTER DATABASE {site.name} SET idle_session_timeout = '1s'")
+    site.command("load", editions[0], "--type", "labels")
+    assert site.value("SELECT last_value FROM merges") == 1
+
+
+def test_with_a_foreign_key_to_recordings_the_tracks_are_indexed_from_the_start(site, editions):
+    site.command("migrate", "--catalogue")
+    site.sql(
+        "CREATE TABLE likes (mbid uuid REFERENCES musicbrainz.recordings);"
+        " CREATE TABLE public.seen (indexes bigint)"
+    )
+    site.add_trigger("media", f"INSERT INTO public.seen {TRACK_INDEXES}", "BEFORE INSERT")
+    site.command("load", editions[0])
+    assert_exact(site, editions.content[0])
+    assert site.value("SELECT min(indexes) FROM seen") == 2

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.dumps import lines_of
 from tests.support.exports import export, write_export
 from tests.support.messages import mbid, records
 from tests.support.mirror import FIRST, LABELS, SECOND, THIRD, release, sync
@@ -32,7 +33,9 @@ def test_each_export_leaves_exactly_its_redirects_and_an_older_one_changes_nothi
 
     untouched = "SELECT xmin::text FROM musicbrainz.redirects WHERE entity_type = 'track'"
     before = site.sql(untouched)
+    (second.parent / "label.jsonl").write_bytes(lines_of("labels", records(4)))
     result = json.loads(site.command("load", second.parent, "--redirects", "--json").stdout)["redirects"]
+    assert site.count("labels") == 4
     assert result == {"export": SECOND, "rows": 2, "added": 1, "removed": 2}
     assert "newer export" in site.command("load", "--redirects", "-", stdin=first.read_bytes()).stderr
     assert (site.sql(ROWS), site.sql(untouched)) == (

@@ -53,6 +53,8 @@ FIRST_HITS = {
     "betles": "The Beatles",
     "the baetles": "The Beatles",
     "beatles": "The Beatles",
+    "garfunkle": "Simon & Garfunkel",
+    "simon-and-garfunkel": "Simon & Garfunkel",
     "nirvna": "Nirvana",
     "radiohaed ok computer": "OK Computer",
     "ok computer radiohed": "OK Computer",
@@ -66,6 +68,10 @@ MATCHES = {
     ("Linkin Park feat. Nobody", "Don't Stay"): "Don’t Stay",
     ("Linkin Park, Nobody", "Don't Stay"): "Don’t Stay",
     ("Beatles", "Something"): "Something (2019 mix)",
+    ("Beatles feat. X", "Something (Live at Foo (1997))"): "Something (2019 mix)",
+    ("Beatles, The", "Something"): "Something (2019 mix)",
+    ("Jay-Z/Nobody", "Numb"): "Numb",
+    ("Simon & Garfunkel;Nobody", "America"): "America",
     ("Jay Z", "Numb"): "Numb",
     ("Jay-Z", "Numb ft. Linkin Park"): "Numb",
     ("Jay-Z & Linkin Park", "Numb"): "Numb",
@@ -139,6 +145,7 @@ def test_an_owner_who_is_no_superuser_gets_the_same_under_any_locale_and_after_a
 
 def test_identifiers_types_and_limits(named):
     named.sql(f"INSERT INTO musicbrainz.redirects VALUES ('{mbid(999)}', 'artist', '{mbid(1)}')")
+    named.sql(f"INSERT INTO musicbrainz.redirects VALUES ('{mbid(52)}', 'work', '{mbid(998)}')")
     found = {
         "Radiohead": [
             *(
@@ -155,7 +162,7 @@ def test_identifiers_types_and_limits(named):
             "https://musicbrainz.org/isrc/GBAYE9700001",
             mbid(5001),
         ],
-        "Lucky": ["T-010.466.720-3", "t0104667203"],
+        "Lucky": ["T-010.466.720-3", "t0104667203", mbid(52)],
         "OK Computer": ["724385522925", "0724385522925", "7 24385 52292 5", DISC_ID],
     }
     with named.connect() as connection:
@@ -261,6 +268,8 @@ def test_it_is_off_until_it_is_asked_for_follows_the_service_and_can_be_removed(
     assert (hit["entity_type"], hit["mbid"], hit["disambiguation"]) == ("artist", mbid(3), "US")
     assert "Nothing" in site.command("search", "", status=1).stderr
 
+    site.sql("DROP INDEX musicbrainz.catalogue_labels_search_name")
+    assert "not built yet" in site.command("search", "evil", status=1).stderr
     site.sql("CREATE VIEW mine AS SELECT * FROM musicbrainz.search('x')")
     assert "view mine depends" in site.command("migrate", "--no-search", status=1).stderr
     site.sql("DROP VIEW mine")
@@ -283,6 +292,8 @@ def test_match_writes_a_csv_out_again_in_any_usual_form(named):
     for text, *options in [
         ("\ufeffMy listens\r\n\r\n ARTIST ; title\r\n;\r\nRadiohead ; Airbag\0;\r\n",),
         ("uts\tartist\tartist_mbid\ttrack\r1\tRadiohead\t\tAirbag",),
+        ('artist\ttitle\nRadiohead\t"Air"bag',),
+        ("Radio, head\tAirbag", "--artist", "1", "--title", "2"),
         ("wer,was\nRadiohead,Airbag", "--artist", "Wer", "--title", "was"),
         ("Radiohead,OK Computer,Airbag,2020\n", "--artist", "1", "--title", "3"),
     ]:

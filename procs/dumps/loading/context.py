@@ -114,9 +114,9 @@ class Context:
         """Those of these types and of the types that they embed. Leases are taken in one order."""
         wanted = {each for data_type in data_types for each in (data_type, data_type.embedded) if each}
         homes = [COPY_RUNS, RUNS] if options.with_catalogue else [RUNS]
-        hosts = self.read(partial(runs.types_with, home=COPY_RUNS)) if COPY_RUNS in homes else set()
-        names = self.read(partial(runs.types_with, home=RUNS)) | hosts
-        names |= {each.embedded.name for each in wanted if each.embedded and each.name in hosts}
+        names = {name for home in homes for name in self.read(partial(runs.types_with, home=home))}
+        if options.with_catalogue:
+            names |= {each.embedded.name for each in wanted if each.embedded and each.name in names}
         with ExitStack() as cleanup:
             leases = [
                 held
@@ -125,9 +125,19 @@ class Context:
                 for each in ALL_TYPES.values()
                 if each in wanted and each.name in names
             ]
-            do = partial(self.workers.do_chores, data_type=None)
             for home in homes if leases else ():
-                self.reporting.retrying(partial(filling.merge_runs, self.database, leases, home, do))
+                self._merge_shares(leases, home)
+
+    def _merge_shares(self, leases: list[Lease], home: str) -> None:
+        """Each step is retried by itself, since our connection may not outlast the merge."""
+        chores = self.reporting.retrying(partial(filling.shares_to_merge, self.database, leases, home))
+        if not chores:
+            return
+        if home == COPY_RUNS:  # a copy that differs from a stored one makes us look for its holders
+            hosts = [lease.data_type for lease in leases if lease.data_type.embedded]
+            self.build([index for host in hosts for index in indexes.for_merging(host)], None)
+        self.workers.do_chores(chores, None)
+        self.reporting.retrying(partial(filling.clear_runs, self.database, leases, home))
 
     def _taking_again(self, data_type: DataType, options: LoadOptions) -> AbstractContextManager[Lease]:
         return self.leases.held(data_type, waits=options.waits_for_others)

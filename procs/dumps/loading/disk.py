@@ -37,12 +37,14 @@ def announce(context: Context, sources: Sequence[Source], options: LoadOptions) 
         if more > 0:
             text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
             needed[data_type] = max(needed[data_type], text * more)
-    if not (total := sum(needed.values())):
+    # A load that has stopped midway has taken some of it already.
+    begun = [each for each in needed if context.standing(each, with_catalogue=False).unfinished]
+    used = context.read(partial(_used_bytes, data_types=begun)) if begun else 0
+    total = sum(needed.values()) - used
+    if total <= 0:
         return Notice("These types are stored already, so the database needs little more disk.")
     free = context.read(_free_bytes)
-    lack = total * _SURELY_NEEDED - free if free is not None else 0
-    # A load that has stopped midway has taken some of it already.
-    if free is not None and lack > 0 and lack > context.read(partial(_used_bytes, data_types=list(needed))):
+    if free is not None and total * _SURELY_NEEDED > free:
         raise Failure(
             f"The database would need about {size_text(total)} more disk, and its server has"
             f" {size_text(free)}: make room, or take less with --type or --core."
@@ -59,8 +61,10 @@ def _disk_a_byte(data_type: DataType, *, with_catalogue: bool) -> float:
 
 def _taken_a_byte(context: Context, data_type: DataType) -> float:
     """Rows alone do not count: they may be those of a trial with --limit."""
-    full = context.standing(data_type, with_catalogue=False).full_imports
-    return _disk_a_byte(data_type, with_catalogue=any(each.has_catalogue for each in full)) if full else 0
+    for with_catalogue in (True, False):
+        if context.standing(data_type, with_catalogue=with_catalogue).is_filled:
+            return _disk_a_byte(data_type, with_catalogue=with_catalogue)
+    return 0
 
 
 def _used_bytes(connection: Connection, data_types: list[DataType]) -> float:

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import structs
 from xxhash import xxh3_128_hexdigest
 
-from db import held, indexes, ordering
+from db import filling, held, indexes, ordering
 from db.connection import Connection, has_rows
 from db.imports import ledger, markers, marks, standing, verdicts
 from db.imports.markers import Ending
@@ -232,6 +232,8 @@ class Importer:
             )
             if options.with_catalogue:
                 self._retrying(partial(indexes.drop_for_filling, self._database, data_type))
+                if not context.read(partial(filling.may_defer_copies, host=data_type), data_type):
+                    context.build_for_merging(data_type)
         if self._reader.start:
             self._emit(
                 Notice(f"{data_type.name}: going on after line {self._reader.start.lines:,} of {source}")

@@ -27,6 +27,8 @@ _REDIRECT_SUFFIX = "_gid_redirect"
 _CHUNK_BYTES = 2**20
 _LONGEST_ROW = 64 * 2**20
 _MBID_BYTES = 16
+_ROW_FILES = 64  # by the first byte of the old MBID, so that each fits in memory
+_BYTES_A_FILE = 256 // _ROW_FILES
 _MBID = rb"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
 _ID_AND_MBID = re.compile(rb"\n([0-9]{1,10})\t(%b)(?=[\t\n])" % _MBID)
 _MBID_AND_ID = re.compile(rb"\n(%b)\t([0-9]{1,10})(?=[\t\n])" % _MBID)
@@ -56,10 +58,7 @@ class ExportReader:
         self._has_redirect_table = False
         with _using_temporary_files():
             self._mbids = self._cleanup.enter_context(TemporaryFile())  # noqa: SIM115
-            self._rows = {
-                b"%02x" % digits: self._cleanup.enter_context(TemporaryFile())  # noqa: SIM115
-                for digits in range(256)
-            }
+            self._rows = [self._cleanup.enter_context(TemporaryFile()) for _ in range(_ROW_FILES)]  # noqa: SIM115
 
     def close(self) -> None:
         with _using_temporary_files():
@@ -87,11 +86,13 @@ class ExportReader:
                 raise Unreadable(f"an archive without merged MBIDs: they are in {FILE_NAME}")
 
     def shares(self) -> Iterator[Share]:
-        for digits, file in self._rows.items():
+        for number, file in enumerate(self._rows):
             with _using_temporary_files():
                 file.seek(0)
                 lines = file.read().decode().splitlines()
-            yield Share(digits.decode(), {tuple(line.split()) for line in lines})
+            first_bytes = range(number * _BYTES_A_FILE, (number + 1) * _BYTES_A_FILE)
+            for digits in (f"{each:02x}" for each in first_bytes):
+                yield Share(digits, {tuple(line.split()) for line in lines if line.startswith(digits)})
 
     def _read_member(self, path: str, content: IO[bytes]) -> Iterator[None]:
         """Yields after each chunk."""
@@ -126,7 +127,7 @@ class ExportReader:
                 new_mbid = os.pread(descriptor, _MBID_BYTES, int(new_id) * _MBID_BYTES)
                 if not any(new_mbid):
                     raise Unreadable(f"not one snapshot: {self._table} lacks the id {int(new_id)}")
-                self._rows[old_mbid[:2]].write(
+                self._rows[int(old_mbid[:2], 16) // _BYTES_A_FILE].write(
                     f"{old_mbid.decode()} {entity} {UUID(bytes=new_mbid)}\n".encode()
                 )
         self.redirects += len(rows)

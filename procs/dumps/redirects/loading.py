@@ -9,9 +9,9 @@ from pathlib import Path
 from db import redirects
 from db.connection import Connection
 from db.model.versions import DumpVersion, is_older
-from procs.dumps.errors import BadFile, NoRedirects
+from procs.dumps.errors import BadFile, NoRedirects, TryLater
 from procs.dumps.events import Event, Failed, Notice, Redirected
-from procs.dumps.finding import is_address, is_pipe, listed_checksum, pipe_named, url_named
+from procs.dumps.finding import holds_dump, is_address, is_pipe, listed_checksum, pipe_named, url_named
 from procs.dumps.loading.context import Context
 from procs.dumps.options import LoadOptions
 from procs.dumps.redirects.export import FILE_NAME, Export, ExportReader
@@ -26,11 +26,12 @@ _BAD_DOWNLOAD_SECONDS = 24 * 3600
 
 def find_export(paths: Sequence[str], download_timeout: float) -> tuple[Export, list[str]]:
     """The one among these paths, and the other paths."""
-    named = [each for each in paths if ".bz2" in each.lower() or _export_in(Path(each))] or paths
+    files = [each for each in paths if ".bz2" in each.lower()]
+    named = files or [each for each in paths if _export_in(Path(each))] or paths
     if len(named) != 1:
         raise UsageError(f"--redirects needs exactly one {FILE_NAME} among the PATHs.")
     [text] = named
-    others = [each for each in paths if each != text]
+    others = [each for each in paths if each != text or holds_dump(Path(each))]
     if is_address(text):
         from procs.dumps.remote import RemoteFolder  # httpx is slow to load
 
@@ -80,16 +81,22 @@ def _sync(context: Context, settings: Settings, options: LoadOptions) -> Iterato
         return
     download = ascii((str(export), export.sha256, export.size, export.stamp))
     if download == stored.bad_download and time.time() < stored.bad_at + _BAD_DOWNLOAD_SECONDS:
-        raise Failure(f"{export} was bad, so it is tried once a day until it changes.")
+        raise Failure(
+            f"{export} has failed, so it is tried once a day until it changes, or by `load --redirects`."
+        )
     yield Notice(
         f"The merged MBIDs are {size_text(export.size or 0)} more to download, from the export {latest}."
     )
     if options.dry_run:
         return
+    has_begun = False
     try:
-        yield from _load(context, export, options)
-    except BadFile:
-        context.write(partial(_note_bad, download=download))
+        for event in _load(context, export, options):
+            has_begun = True
+            yield event
+    except Failure as failure:
+        if (has_begun or isinstance(failure, BadFile)) and not isinstance(failure, TryLater):
+            context.write(partial(_note_bad, download=download))
         raise
 
 
@@ -112,7 +119,7 @@ def _load(context: Context, export: Export, options: LoadOptions) -> Iterator[Ev
         return difference
 
     outdated = Notice(f"Leaving out {export}: the merged MBIDs of a newer export are stored.")
-    before = redirects.Stored() if options.dry_run else context.read(redirects.read)
+    before = redirects.Stored() if options.dry_run else context.write(redirects.require_writable)
     progress = partial(Progress, "redirects", str(export), export.size)
     with closing(ExportReader(export)) as reader:
         for position in reader.positions():
