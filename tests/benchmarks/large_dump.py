@@ -126,11 +126,11 @@ def _write_tar(file, members, copies):
 def _under_other_mbids(content, number):
     """Every synthetic MBID has `-4` and `-a` in it. The only other text with either has `-ar`."""
     high, low = divmod(number, 16)
-    if low:
-        content = content.replace(b"-4", b"-%c" % _HEX[(4 + low) % 16])
-    if high:
+    if high:  # first, because the other step can make an `-a`
         other = b"-%c" % _HEX[(10 + high) % 16]
         content = content.replace(b"-ar", b"-\0r").replace(b"-a", other).replace(b"-\0", b"-a")
+    if low:
+        content = content.replace(b"-4", b"-%c" % _HEX[(4 + low) % 16])
     return content
 
 
