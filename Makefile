@@ -12,7 +12,7 @@ demo: $(READY) ## Import a sample on throwaway servers and query it
 	@$(BIN)/brainztableinator demo
 
 run: $(READY) ## Serve on private servers; DUMP=folder loads a dump
-	@$(BIN)/brainztableinator local $(if $(DUMP),"$(patsubst ~/%,$(HOME)/%,$(DUMP))")
+	@$(BIN)/brainztableinator local $(if $(DUMP),"$(patsubst ~/%,$(HOME)/%,$(DUMP))") $(ARGS)
 
 sync: $(READY) ## Mirror MusicBrainz on a private PostgreSQL, and keep it current
 	@$(BIN)/brainztableinator local --sync $(ARGS)

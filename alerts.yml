@@ -47,8 +47,8 @@ groups:
           summary: "{{ $value }} announced {{ $labels.type }} never arrived. Publish the dump again."
       - alert: BrainztableinatorMirrorBehind
         # Full dumps are at most four days apart, and take up to a day to appear and to load.
-        expr: brainztableinator_dump_age_seconds > 6 * 86400
+        expr: brainztableinator_lag_seconds > 6 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.type }} are from a dump that is {{ $value | humanizeDuration }} old."
+          summary: "The {{ $labels.type }} are {{ $value | humanizeDuration }} behind MusicBrainz."

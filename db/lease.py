@@ -183,6 +183,10 @@ def holder_of(connection: Connection, data_type: DataType) -> Holder:
     return Holder(token, kind and HolderKind(kind), bool(token) and shows_life, is_wanted)
 
 
+def has_had_consumer(connection: Connection) -> bool:
+    return bool(one_value(connection, f"SELECT EXISTS (SELECT FROM {TYPES} WHERE prefetch > 0)"))
+
+
 def is_being_written(connection: Connection, data_type: DataType) -> bool:
     return bool(one_value(connection, f"SELECT EXISTS (SELECT {_holders(_Lock.WRITING, data_type)})"))
 

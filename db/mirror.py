@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from db.connection import Connection
 from db.model.tables import TYPES
+from db.model.versions import USUAL_MAX_AGE_DAYS, DumpVersion
 
 
 class Mirror(Struct):
@@ -16,6 +17,12 @@ class Mirror(Struct):
     # Hourly dumps that had no archive when they were asked for, and may yet get one. Each has the time at
     # which a later dump was first seen, or None.
     awaited: dict[int, float | None] = {}
+    latest: DumpVersion | None = None  # the newest full dump that it should have
+    # Epoch seconds: when the server last named that, and when hourly dumps last carried it further.
+    asked_at: float | None = None
+    carried_at: float | None = None
+    full_every_days: int = 0
+    max_age_days: int = USUAL_MAX_AGE_DAYS
 
 
 def read(connection: Connection) -> dict[str, Mirror]:

@@ -23,6 +23,7 @@ from db.retrying import Retry
 
 OLDEST_SERVER = 15  # the first with UNIQUE NULLS NOT DISTINCT
 _WRITING = ["SELECT", "INSERT", "UPDATE", "DELETE"]
+_INTERNAL_COLUMNS = ("digest", "mapping", "catalogue_version", "_listing")
 _CREATED = re.compile(rf"^CREATE (?:TABLE|VIEW) {SCHEMA}\.(\w+)", re.MULTILINE)
 
 
@@ -244,7 +245,27 @@ def _apply_missing(connection: Connection, part: Part) -> list[str]:
         connection.execute(statements)
         connection.execute(f"INSERT INTO {applied} (version, name) VALUES (%s, %s)", [number, migration.name])
     _add_comments(connection)
+    _watch_updates(connection, part)
     return [migration.name for migration in missing]
+
+
+def _watch_updates(connection: Connection, part: Part) -> None:
+    """`UPDATE OF` would keep the pipeline's schema job from altering the columns that it names."""
+    tables = [LINKS, RELATIONSHIPS, *(each.table for each in QUEUE_TYPES.values())]
+    if part is CATALOGUE or current_version(connection, CATALOGUE) == CATALOGUE.latest_version:
+        own = [
+            table for each in ALL_TYPES.values() for table in (each.table_with_catalogue, *each.child_tables)
+        ]
+        tables = [LINKS, RELATIONSHIPS, *own]
+    for table in tables:
+        columns = ", ".join(f"'{name}'" for name in table.columns if not name.endswith(_INTERNAL_COLUMNS))
+        connection.execute(
+            f"""
+            CREATE OR REPLACE TRIGGER ingest_note_update AFTER UPDATE ON {table} FOR EACH ROW
+            WHEN (current_setting('brainztableinator.is_writing', true) IS DISTINCT FROM 'on')
+            EXECUTE FUNCTION {SCHEMA}.ingest_note_damage({columns})
+            """
+        )
 
 
 def _add_comments(connection: Connection) -> None:
@@ -254,18 +275,18 @@ def _add_comments(connection: Connection) -> None:
     own_names = list(comments if has_catalogue(connection) else _core_tables())
     rows = connection.execute(
         """
-        SELECT relname::text, attname::text,
+        SELECT relname::text, attname::text, CASE relkind WHEN 'v' THEN 'VIEW' ELSE 'TABLE' END,
             obj_description(attrelid, 'pg_class'), col_description(attrelid, attnum)
         FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped
-        WHERE relnamespace = %s::regnamespace AND relname = ANY (%s) AND relkind = 'r'
+        WHERE relnamespace = %s::regnamespace AND relname = ANY (%s) AND relkind IN ('r', 'v')
             AND pg_has_role(relowner, 'USAGE')
         """,
         [SCHEMA, own_names],
     )
     wanted = {}
-    for table, column, of_table, of_column in rows:
+    for table, column, kind, of_table, of_column in rows:
         if of_table is None:
-            wanted[f"TABLE {SCHEMA}.{table}"] = comments[table]["TABLE"]
+            wanted[f"{kind} {SCHEMA}.{table}"] = comments[table]["TABLE"]
         if of_column is None and (text := comments[table].get(column) or common.get(column)):
             wanted[f"COLUMN {SCHEMA}.{table}.{column}"] = text
     statements = [f"COMMENT ON {what} IS {sql.quote(text, connection)}" for what, text in wanted.items()]
@@ -274,4 +295,4 @@ def _add_comments(connection: Connection) -> None:
 
 def _core_tables() -> set[str]:
     names = [name.removeprefix(f"{SCHEMA}.") for name in _tables_written(QUEUE_TYPES.values())]
-    return {*names, CORE.applied_table}
+    return {*names, CORE.applied_table, "mirror_status"}

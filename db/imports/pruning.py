@@ -88,6 +88,8 @@ def plan(database: Database, data_type: DataType, *, force: bool) -> Plan:
             FROM {vanished.rows(data_type, judged)}
             """
         ).fetchall()
+    if result.vanished < (judged.vanished or 0):  # some have gone in another way, and the page must know
+        retrying_contention(partial(_note_fewer, database, judged, result.vanished))
     if not force and result.vanished > result.rows * MOST_UNFORCED:
         result.refusal = (
             f"{judged.title} lacks {result.vanished:,} of {result.rows:,} rows, which is more than"
@@ -216,6 +218,13 @@ def _remove_their_rows(
         copies.let_go(connection, children.delete(connection, data_type, gone))
     log.note(connection, data_type, ChangeKind.REMOVED, gone)
     log.note_touched(connection)
+
+
+def _note_fewer(database: Database, whole: Import, count: int) -> None:
+    with database.writing() as connection:
+        connection.execute(
+            f"UPDATE {IMPORTS} SET vanished = least(vanished, %s) WHERE id = %s", [count, whole.id]
+        )
 
 
 def _note_pruned(database: Database, approved: Plan) -> None:

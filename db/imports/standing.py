@@ -14,10 +14,11 @@ from msgspec import Struct, structs
 
 from db.connection import Connection, one_value
 from db.imports import ledger
+from db.mirror import Mirror
 from db.model.catalogue import CATALOGUE_VERSION
 from db.model.data_types import DataType, Part
 from db.model.imports import FULL_STATES, OPEN_STATES, Import, ImportState, last_complete
-from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, RUNS, TYPES
+from db.model.tables import DAMAGE, IMPORTS, LINKS, RELATIONSHIPS, RUNS, SCHEMA, TYPES
 from db.model.versions import DumpVersion, is_older
 
 UNFINISHED = "its first load has not finished: run that again"
@@ -51,7 +52,8 @@ _QUERY = f"""
         'damaged_tables', (SELECT jsonb_agg(DISTINCT table_name) FROM {DAMAGE} WHERE data_type = %(type)s),
         'damaged_after', (SELECT max(after_import) FROM {DAMAGE} WHERE data_type = %(type)s),
         'has_runs', EXISTS (SELECT FROM {RUNS} WHERE data_type = %(type)s),
-        'newest_dump', newest_dump, 'is_mirrored', mirror IS NOT NULL,
+        'newest_dump', newest_dump,
+        'mirror', mirror, 'why_overdue', {SCHEMA}.ingest_why_overdue(checked),
         'filled', filled, 'unfinished', unfinished
     ))::text
     FROM (SELECT) AS one LEFT JOIN {TYPES} ON data_type = %(type)s
@@ -85,7 +87,8 @@ class _Facts(Struct):
     imports: list[Import] = []
     damaged_tables: set[str] = set()
     newest_dump: DumpVersion | None = None
-    is_mirrored: bool = False
+    mirror: Mirror | None = None
+    why_overdue: str | None = None
     filled: Part | None = None
     unfinished: int | None = None
     has_runs: bool = False
@@ -100,7 +103,9 @@ class Standing:
     ) -> None:
         self.data_type = data_type
         self.newest_dump = facts.newest_dump  # the newest full one of which it has had any record
-        self.is_mirrored = facts.is_mirrored
+        self.mirror = facts.mirror
+        self.is_mirrored = facts.mirror is not None
+        self.why_overdue = facts.why_overdue
         self.unfinished = facts.unfinished  # the id of the import whose load has yet to finish its tables
         self._filled = facts.filled
         self._has_runs = facts.has_runs
@@ -109,18 +114,22 @@ class Standing:
         self._imports = [each for each in facts.imports if each.state is not ImportState.UNOPENED]
         self._host = host  # of the type that this one's entities can also be embedded in
         self._with_catalogue = with_catalogue
-        own_tables = {
-            table.name for table in (LINKS, RELATIONSHIPS, *data_type.tables(with_catalogue=with_catalogue))
-        }
-        self.damaged_tables = sorted(facts.damaged_tables & own_tables)
+        own_tables = [LINKS, RELATIONSHIPS, *data_type.tables(with_catalogue=with_catalogue)]
+        self.table_names = [table.name for table in own_tables]
+        self.damaged_tables = sorted(facts.damaged_tables.intersection(self.table_names))
 
     @property
     def recent(self) -> list[Import]:
         """The latest imports, newest first. The one that decides about pruning is always among them."""
-        latest = self._imports[:_SHOWN_IMPORTS]
+        latest = [each for each in self._imports if not self._was_tried_again(each)][:_SHOWN_IMPORTS]
         deciding = self.last_full
         shown = [*latest, deciding] if deciding and deciding not in latest else latest
         return [structs.replace(each, checkpoint=None) if each.checkpoint else each for each in shown]
+
+    def _was_tried_again(self, entry: Import) -> bool:
+        later = (each for each in self._imports if each.id > entry.id)
+        is_vain = not (entry.completed_at or entry.is_from_pipeline)
+        return is_vain and any(each.version == entry.version and not each.is_from_pipeline for each in later)
 
     @property
     def full_imports(self) -> list[Import]:
@@ -169,6 +178,24 @@ class Standing:
         return _newest(each.dump_version for each in [*filter(None, [full]), *hourly])
 
     @property
+    def as_of(self) -> float | None:
+        """Up to when it has MusicBrainz's changes. Hourly dumps without its archive count too."""
+        own = self.mirror or Mirror()
+        version = self.dump or own.latest
+        made_at = version and version.made_at
+        return max(made_at.timestamp(), own.carried_at or 0) if made_at else own.carried_at
+
+    def may_do_without_full_dump(self) -> bool:
+        """Whether hourly dumps may carry it further, as --full-every allows."""
+        own, full = self.mirror, self.last_read
+        made_at = full and full.dump_version and full.dump_version.made_at
+        if not (own and made_at) or self.last_packet_included is None:
+            return False
+        is_carried = self._now - (self.as_of or 0) < own.max_age_days * 86400
+        is_sound = all(gap.cure is not Cure.READ_DUMP for gap in self.gaps())
+        return is_carried and is_sound and self._now - made_at.timestamp() < own.full_every_days * 86400
+
+    @property
     def last_packet_included(self) -> int | None:
         """Hourly dumps follow on from this one. None until a full dump has said."""
         if not self.last_read:
@@ -202,8 +229,8 @@ class Standing:
         """For the operator. While an import runs, and between a pipeline's dumps, a gap is no news."""
         if self._imports and self._imports[0].state in (*OPEN_STATES, ImportState.COUNTING):
             return None
-        if self.is_mirrored and self._imports:
-            return next((gap.reason for gap in self.gaps()), None)
+        if self.mirror and (self._imports or self.mirror.latest):
+            return next((gap.reason for gap in self.gaps(self.mirror.latest)), None)
         return self._why_older(self.last_read) if self.last_read else None
 
     @property

@@ -30,13 +30,15 @@ DECLARE
     last_import bigint := (SELECT coalesce(max(id), 0) FROM musicbrainz.ingest_imports);
     entities text[];  -- whose records list this row of a shared table
 BEGIN
-    IF TG_OP = 'UPDATE' THEN
-        IF (OLD.name, to_jsonb(OLD) -> 'data') IS NOT DISTINCT FROM (NEW.name, to_jsonb(NEW) -> 'data') THEN
-            RETURN NULL;
-        END IF;
-    ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'external_links' THEN
+    -- The trigger's arguments are our columns, so that users can add and fill their own.
+    IF TG_OP = 'UPDATE' AND NOT EXISTS (
+        SELECT FROM to_jsonb(OLD) AS earlier, to_jsonb(NEW) AS later, unnest(TG_ARGV) AS own
+        WHERE earlier -> own <> later -> own
+    ) THEN
+        RETURN NULL;
+    ELSIF TG_OP <> 'TRUNCATE' AND TG_TABLE_NAME = 'external_links' THEN
         entities = ARRAY[OLD.entity_type];
-    ELSIF TG_OP = 'DELETE' AND TG_TABLE_NAME = 'relationships' THEN
+    ELSIF TG_OP <> 'TRUNCATE' AND TG_TABLE_NAME = 'relationships' THEN
         entities = ARRAY[OLD.source_entity_type, OLD.target_entity_type];
     END IF;
     IF 'recording' = ANY (entities) THEN  -- most are inside releases
@@ -50,7 +52,7 @@ BEGIN
 END $$;
 REVOKE ALL ON FUNCTION musicbrainz.ingest_note_damage FROM PUBLIC;
 
--- Of an entity's columns it names only two, so that users can add and fill their own.
+-- db/schema.py adds the trigger for updates, since it knows the columns.
 CREATE PROCEDURE musicbrainz.ingest_watch(own_table regclass) LANGUAGE plpgsql AS $$
 DECLARE
     has_entities boolean := EXISTS (SELECT FROM pg_attribute WHERE attrelid = own_table AND attname = 'mapping');
@@ -60,10 +62,7 @@ DECLARE
     $action$;
     is_empty boolean;
 BEGIN
-    EXECUTE format(
-        'CREATE OR REPLACE TRIGGER ingest_note_damage AFTER DELETE %s ON %s FOR EACH ROW %s',
-        CASE WHEN has_entities THEN 'OR UPDATE OF name, data' END, own_table, action
-    );
+    EXECUTE format('CREATE OR REPLACE TRIGGER ingest_note_damage AFTER DELETE ON %s FOR EACH ROW %s', own_table, action);
     EXECUTE format('CREATE OR REPLACE TRIGGER ingest_note_truncation AFTER TRUNCATE ON %s %s', own_table, action);
 
     EXECUTE format('SELECT NOT EXISTS (SELECT FROM %s)', own_table) INTO is_empty;

@@ -37,6 +37,7 @@ RELATIONSHIPS = Table(
 )
 
 CHANGES = f"{SCHEMA}.changes"
+MIRROR_STATUS = f"{SCHEMA}.mirror_status"
 TYPES = f"{SCHEMA}.ingest_types"
 IMPORTS = f"{SCHEMA}.ingest_imports"
 SIGHTINGS = f"{SCHEMA}.ingest_sightings"

@@ -14,6 +14,7 @@ _FULL_FOLDER = re.compile(r"\d{8}-\d{6}")
 _HOURLY_FOLDER = re.compile(r"json-dump-(\d{1,15})", re.IGNORECASE)
 # Full dumps start on Wednesdays and Saturdays, and each is packed before the next one starts.
 SHORTEST_GAP = timedelta(days=3)
+USUAL_MAX_AGE_DAYS = 7  # a mirror whose newest data is older is overdue
 
 
 class DumpVersion(Struct, frozen=True, omit_defaults=True):

@@ -2,10 +2,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from procs.cli.options import Json
+from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import console, print_json, styled, table
 from procs.runtime.errors import UsageError
-from procs.runtime.settings import load_settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -14,16 +13,19 @@ def check(
     show_settings: Annotated[
         bool, Option("--settings", help="Also print the settings, secrets hidden.")
     ] = False,
+    database: DatabaseUrl = None,
     as_json: Json = False,
 ) -> None:
     """Try the settings, both servers, privileges, schema and topology. Changes nothing.
+
+    A mirror needs no broker, and with --database none is tried.
 
     Example: brainztableinator check --settings
     """
     from procs.upkeep.checks import Outcome, Result, run_checks
 
     try:
-        settings = load_settings()
+        settings = settings_for(database)
     except UsageError as error:
         if as_json:
             print_json({"ok": False, "checks": [Result("settings", Outcome.FAILED, str(error))]})

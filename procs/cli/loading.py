@@ -11,12 +11,15 @@ from typing import Any
 from msgspec import structs
 
 from db import schema
+from db.mirror import Mirror
+from db.model.data_types import possible_types
 from db.model.envelopes import Counts
 from db.model.imports import ImportState
 from db.search import schema as search
 from db.search.schema import Wish
 from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.watching import Summary, watch
+from procs.dumps.events import Behind, Due
 from procs.dumps.loading.load import Loader
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror.choice import Choice, remember
@@ -24,12 +27,11 @@ from procs.dumps.options import LoadOptions
 from procs.dumps.redirects import loading as redirects
 from procs.dumps.redirects.export import Export
 from procs.dumps.sources import Source
-from procs.parent.web.embedded import serving
+from procs.parent.web.embedded import Page, serving
+from procs.runtime.board import Mode
 from procs.runtime.database import open_database
+from procs.runtime.errors import UsageError
 from procs.runtime.settings import Settings
-
-_DRY_RUN = "That was a dry run: nothing was downloaded."
-_UP_TO_DATE = "The database is up to date."
 
 
 def load_visibly(
@@ -42,16 +44,20 @@ def load_visibly(
     """A database that is down now is a Failure; a later outage is waited out."""
     reporting = Reporting(dict.fromkeys(source.data_type for source in sources), notify)
     with open_database(settings, any_version=True) as database, ExitStack() as cleanup:
+        page = Page()
         if not options.dry_run:
             with_catalogue = options.with_catalogue or export is not None
             for name in schema.bring_up_to_date(database, notify, with_catalogue=with_catalogue):
                 notify(f"Applied {name}")
             search.switch(database, wish, notify)
-            if cleanup.enter_context(serving(settings, reporting.reporters)):
+            page = cleanup.enter_context(serving(settings, Mode.LOAD, reporting.reporters))
+            if page.is_served:
                 notify(f"Watch it at {settings.health_url}")
         loader = cleanup.enter_context(closing(Loader(settings, database, reporting, options)))
         merged = redirects.load(loader.context, export, options) if export else ()
-        return watch(chain(loader.load_named(sources, options), merged))
+        summary = watch(chain(loader.load_named(sources, options), merged))
+        page.outcome = _outcome(summary)
+        return summary
 
 
 def sync_visibly(
@@ -60,21 +66,56 @@ def sync_visibly(
     """Returns whether all went well, unless it keeps on."""
     from procs.dumps.mirror.sync import Sync  # httpx is slow to load
 
+    if choice.full_every_days and not settings.metabrainz_token:
+        raise UsageError("--full-every needs the hourly dumps: set METABRAINZ_TOKEN.")
     with open_database(settings, any_version=True) as database:
         start = partial(remember, database, choice, notify, dry_run=options.dry_run)
         chosen = Reporting([], notify).holding_on(start) if keeps_on else start()
         mirrors, options = chosen.mirrors, replace(options, redirects=chosen.redirects)
         sync = Sync(settings, options, database, mirrors, notify)
-        with serving(settings, sync.reporting.reporters, is_required=keeps_on):
+        _say_what_is_left_out(mirrors)
+        with serving(settings, Mode.SYNC, sync.reporting.reporters, is_required=keeps_on) as page:
             if keeps_on:
                 notify(f"Keeping {', '.join(mirrors)} current. Watch it at {settings.health_url}")
             for events in sync.rounds(is_once=not keeps_on):
                 summary = watch(events)
                 if summary.finished or summary.pruned or summary.redirected or (as_json and not keeps_on):
                     report(summary, options, as_json=as_json)
-                elif summary.ok and not keeps_on and (options.dry_run or options.limit is None):
-                    say(_DRY_RUN if options.dry_run else _UP_TO_DATE)
+                elif (
+                    summary.ok
+                    and not (keeps_on or summary.overdue)
+                    and (options.dry_run or not options.limit)
+                ):
+                    say(_conclusion(summary, options))
+                _warn_of_age(summary)
+            page.outcome = _outcome(summary)
     return summary.ok
+
+
+def _say_what_is_left_out(mirrors: dict[str, Mirror]) -> None:
+    with_catalogue = all(each.with_catalogue for each in mirrors.values())
+    if left_out := [name for name in possible_types(with_catalogue=with_catalogue) if name not in mirrors]:
+        notify(f"This mirror leaves out {', '.join(left_out)}. `--type all` adds them.")
+    if not with_catalogue:
+        notify("This mirror leaves out the catalogue and its seven types. `--catalogue` adds them.")
+
+
+def _conclusion(summary: Summary, options: LoadOptions) -> str:
+    if not options.dry_run:
+        return "The database is up to date."
+    return "That was a dry run: nothing was downloaded." if summary.due else "It has the newest full dump."
+
+
+def _warn_of_age(summary: Summary) -> None:
+    names_by_reason = defaultdict(list)
+    for each in summary.overdue:
+        names_by_reason[each.reason].append(each.data_type.name)
+    for reason, names in names_by_reason.items():
+        say(f"Warning: {', '.join(names)}: {reason}.", "yellow", stderr=True)
+
+
+def _outcome(summary: Summary) -> str:
+    return "finished" if summary.ok else "finished, with problems"
 
 
 def report(summary: Summary, options: LoadOptions, *, as_json: bool) -> None:
@@ -108,12 +149,14 @@ def as_document(summary: Summary, options: LoadOptions) -> dict[str, Any]:
     totals |= {"complete": not summary.failures, "progress": None if summary.failures else 1.0, "backlog": 0}
     totals |= {"eta_seconds": 0, "rate": 0.0, "restarts": 0, "memory_bytes": None}
     redirected = summary.redirected
+    lagging: list[Due | Behind] = [*summary.due, *summary.behind]
     return {
         "ok": summary.ok,
         "dry_run": options.dry_run,
         **summary.figures(),
         "checksums_compared": sum(each.checksums_compared for each in summary.finished),
-        "behind": {each.data_type.name: each.reason for each in summary.behind},
+        "behind": {each.data_type.name: each.reason for each in lagging},
+        "overdue": {each.data_type.name: each.reason for each in summary.overdue},
         "redirects": redirected
         and {
             "export": redirected.version and str(redirected.version),

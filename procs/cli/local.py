@@ -8,7 +8,7 @@ from db.model.data_types import possible_types
 from procs.cli.load import WORKER_MODULE, Prune
 from procs.cli.options import PATHS_HELP, AllowOlder, Json, Limit, Search, Types, Workers, named_types
 from procs.cli.output import notify
-from procs.cli.sync import CoreOrCatalogue, Redirects
+from procs.cli.sync import CoreOrCatalogue, FullEvery, Redirects
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.signals import stopped_by_signals
@@ -23,6 +23,12 @@ def local(
     sync: Annotated[
         bool, Option("--sync", help="Keep the database current, as `sync --watch` does.")
     ] = False,
+    database_only: Annotated[
+        bool, Option("--database-only", help="Serve only PostgreSQL, with no broker and no service.")
+    ] = False,
+    port: Annotated[
+        int | None, Option(min=1, max=65535, metavar="N", help="PostgreSQL's port.  [default: as last time]")
+    ] = None,
     data_dir: Annotated[
         Path | None,
         Option(
@@ -34,6 +40,7 @@ def local(
     core: CoreOrCatalogue = None,
     search: Search = None,
     redirects: Redirects = None,
+    full_every: FullEvery = None,
     prune: Prune = False,
     limit: Limit = None,
     allow_older: AllowOlder = False,
@@ -51,6 +58,8 @@ def local(
 
     if once and not (paths or sync):
         raise UsageError("--once needs a PATH to store, or --sync")
+    if full_every is not None and not sync:
+        raise UsageError("--full-every needs --sync")
     forget_other_servers()  # before the fork server, whose environment is the workers'
     is_ok = True
     with stopped_by_signals(is_failure=once), fork_server(WORKER_MODULE):
@@ -75,10 +84,11 @@ def local(
             limit, allow_older=allow_older, with_catalogue=not core, prune=prunes, workers=workers
         )
         folder = data_dir or Path(os.getenv("XDG_DATA_HOME") or "~/.local/share") / "brainztableinator"
-        will_serve = not (once or sync)
+        will_serve = not (once or sync or database_only)
         with running_stack(
             folder.expanduser().absolute(),
             notify,
+            port=port,
             will_serve=will_serve,
             starts_broker=will_serve and not sources,
             may_borrow=bool(sources or export) or (sync and once),
@@ -91,21 +101,22 @@ def local(
             if sync:
                 from procs.dumps.mirror.choice import Choice
 
-                choice = Choice(chosen, None if core is None else not core, wish, redirects)
+                choice = Choice(chosen, None if core is None else not core, wish, redirects, full_every)
                 syncing = LoadOptions(limit, allow_older=allow_older, prune=True, workers=workers)
                 if once or stack.is_borrowed:
                     is_ok &= sync_visibly(stack.settings, choice, syncing, keeps_on=False, as_json=as_json)
                 else:
                     is_ok = True  # from here on, a signal is the ordinary end
                     sync_visibly(stack.settings, choice, syncing, keeps_on=True, as_json=as_json)
-            elif will_serve and not stack.is_borrowed:
+            elif not once and not stack.is_borrowed:
                 is_ok = True
                 if not sources and wish is not Wish.AS_IT_IS:
                     with open_database(stack.settings, any_version=True) as database:
                         migrate_all(database, notify, wish, adds_catalogue=not core)
-                stack.start_service()
+                if will_serve:
+                    stack.start_service()
                 notify("Serving. Ctrl-C stops everything; the data stays.")
-                stack.wait_for_service_to_end()
+                stack.wait_for_end()
     raise Exit(0 if is_ok else 1)
 
 

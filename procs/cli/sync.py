@@ -26,6 +26,15 @@ Redirects = Annotated[
     bool | None,
     Option("--redirects/--no-redirects", help="Also fetch the merged MBIDs: 7 GB more. This is remembered."),
 ]
+FullEvery = Annotated[
+    int | None,
+    Option(
+        min=0,
+        max=3650,
+        metavar="DAYS",
+        help="Take a full dump only so often, and hourly ones between. This is remembered, and 0 undoes it.",
+    ),
+]
 
 
 def sync(
@@ -37,6 +46,7 @@ def sync(
     core: CoreOrCatalogue = None,
     search: Search = None,
     redirects: Redirects = None,
+    full_every: FullEvery = None,
     prune: Annotated[bool, Option("--prune/--no-prune", help="Remove what a whole dump lacks.")] = True,
     limit: Limit = None,
     allow_older: AllowOlder = False,
@@ -66,7 +76,11 @@ def sync(
             limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite, workers=workers
         )
         choice = Choice(
-            named_types(types, ALL_TYPES), None if core is None else not core, Wish.of(search), redirects
+            named_types(types, ALL_TYPES),
+            None if core is None else not core,
+            Wish.of(search),
+            redirects,
+            full_every,
         )
         is_ok = sync_visibly(settings, choice, options, keeps_on=watch, as_json=as_json)
     raise Exit(0 if is_ok else 1)

@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from procs.cli.output import complain, notify, printable, progress_bars
-from procs.dumps.events import BadLines, Behind, Event, Failed, Finished, Notice, Pruned, Redirected
+from procs.dumps.events import (
+    BadLines,
+    Behind,
+    Due,
+    Event,
+    Failed,
+    Finished,
+    Notice,
+    Overdue,
+    Pruned,
+    Redirected,
+)
 from procs.dumps.finding import Wanted, find_sources
 from procs.dumps.sources import Source
 from procs.runtime.board import Progress
@@ -29,6 +40,8 @@ class Summary:
     finished: list[Finished] = field(default_factory=list)
     pruned: list[Pruned] = field(default_factory=list)
     behind: list[Behind] = field(default_factory=list)
+    due: list[Due] = field(default_factory=list)
+    overdue: list[Overdue] = field(default_factory=list)
     redirected: Redirected | None = None
     bad_lines: int = 0
     failures: list[Failure] = field(default_factory=list)
@@ -97,6 +110,10 @@ class _View:
                 self.summary.pruned.append(event)
                 if event.problem:
                     complain(f"{event.data_type.name}: not pruned: {printable(event.problem)}")
+            case Due():
+                self.summary.due.append(event)
+            case Overdue():
+                self.summary.overdue.append(event)
             case Redirected():
                 self.summary.redirected = event
             case Notice(text):

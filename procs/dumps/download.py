@@ -25,6 +25,7 @@ from xxhash import xxh3_128
 from db.errors import Outage
 from db.retrying import LONGEST_RETRY_AFTER, Retry
 from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
+from procs.dumps.events import download_listener
 from procs.dumps.proxies import proxy_for, proxy_variable
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
@@ -50,6 +51,10 @@ class _Unavailable(Outage):
     def __init__(self, problem: str, retry_after: float = 0) -> None:
         super().__init__(problem)
         self.retry_after = retry_after
+
+
+class _Unreachable(_Unavailable):
+    longest_delay = 4.0  # asking costs the server nothing
 
 
 class Head(NamedTuple):
@@ -373,10 +378,13 @@ def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
         ) as error:
             raise Failure(f"{url} cannot be fetched ({type(error).__name__}).") from None
         except httpx.TransportError as error:
-            raise _Unavailable(_explain(url, error) + _through_proxy(url)) from None
+            raise _Unreachable(_explain(url, error) + _through_proxy(url)) from None
+
+    def tell(reason: str | None) -> None:
+        download_listener.get()(reason and f"{url} cannot be fetched now: {reason}")
 
     try:
-        return Retry(_Unavailable, patience).call(attempt)
+        return Retry(_Unavailable, patience, tell=tell).call(attempt)
     except _Unavailable as last:
         raise TryLater(f"{url} cannot be fetched now: {last}. Try again later.", last.retry_after) from None
 

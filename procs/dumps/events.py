@@ -1,5 +1,7 @@
 """What a `publish`, a `load` or a `sync` tells whoever is watching it."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from db.model.data_types import DataType
@@ -59,9 +61,30 @@ class Behind:
 
 
 @dataclass(frozen=True)
+class Due:
+    """What a sync that is only a dry run would mend."""
+
+    data_type: DataType
+    reason: str
+
+
+@dataclass(frozen=True)
+class Overdue:
+    """It has all that the server has, and that is too old."""
+
+    data_type: DataType
+    reason: str
+
+
+@dataclass(frozen=True)
 class Redirected:
     version: DumpVersion | None  # the export's
     difference: Difference
 
 
-Event = Progress | BadLines | Notice | Finished | Failed | Pruned | Behind | Redirected
+Event = Progress | BadLines | Notice | Finished | Failed | Pruned | Behind | Due | Overdue | Redirected
+
+# Is told why this thread's download waits, and None when it goes on.
+download_listener: ContextVar[Callable[[str | None], None]] = ContextVar(
+    "listener", default=lambda _reason: None
+)

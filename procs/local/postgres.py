@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,16 @@ from procs.local.daemon import LOOPBACK, Server, write_private
 from procs.runtime.errors import Failure
 
 USERNAME = DATABASE = "musicbrainz"
+_OF_INITDB = re.compile(rb"^(shared_buffers = 128MB|max_wal_size = 1GB)\b", re.MULTILINE)
+
+
+def sized_for(memory: int) -> dict[str, str]:
+    megabytes = memory // 2**20
+    return {
+        "shared_buffers": f"{min(max(megabytes // 4, 16), 8192)}MB",
+        "effective_cache_size": f"{megabytes // 2}MB",
+        "maintenance_work_mem": f"{min(max(megabytes // 32, 16), 1024)}MB",
+    }
 
 
 class Postgres(Server):
@@ -25,7 +36,8 @@ class Postgres(Server):
         self.data = folder / "postgresql"
         self.port = port
         self.password = password
-        self.configuration = {"max_wal_size": "4GB"}
+        self.defaults = {"max_wal_size": "4GB"}  # postgresql.conf and ALTER SYSTEM override these
+        self.configuration: dict[str, str] = {}  # and nothing overrides these
 
     @property
     def environment(self) -> dict[str, str]:
@@ -39,6 +51,7 @@ class Postgres(Server):
     def begin_starting(self) -> None:
         if not self.data.exists():
             self._initialize()
+        self._write_defaults()
         configuration = {"listen_addresses": LOOPBACK, "port": self.port, "unix_socket_directories": ""}
         options = [f"--{name}={value}" for name, value in (configuration | self.configuration).items()]
         with _unprivileged_access(self.data) as (data, access):
@@ -52,6 +65,16 @@ class Postgres(Server):
         with suppress(psycopg.OperationalError), self._connect(DATABASE):
             return True
         return False
+
+    def _write_defaults(self) -> None:
+        """They are included first, and the two lines by which initdb would override them are taken out."""
+        own = self.data / "brainztableinator.conf"
+        lines = [f"{name} = '{value}'\n" for name, value in self.defaults.items()]
+        own.write_text("# Written at each start. Use ALTER SYSTEM or postgresql.conf.\n" + "".join(lines))
+        own.chmod(0o644)
+        main, include = self.data / "postgresql.conf", f"include_if_exists = '{own.name}'\n".encode()
+        if include not in (content := main.read_bytes()):
+            main.write_bytes(include + _OF_INITDB.sub(rb"#\g<0>", content))
 
     def _initialize(self) -> None:
         """Beside its final place, so that an interruption leaves no half-made database there."""

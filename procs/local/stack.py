@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from procs.local.daemon import Daemon
+from procs.local.daemon import Daemon, free_port
 from procs.local.install import installed_servers
 from procs.local.keeper import Keeper
+from procs.local.postgres import sized_for
 from procs.local.servers import FolderInUse, Servers
 from procs.parent.listeners import listen_for_control, listen_for_http
 from procs.parent.web.client import ServiceUnreachable, fetch_progress
+from procs.runtime.errors import UsageError
 from procs.runtime.resources import usable_memory
 from procs.runtime.settings import LOCAL_FOLDER_VARIABLE, Settings, load_settings
 
@@ -39,9 +41,10 @@ class Stack:
         self.service.launch([sys.executable, "-P", "-m", "procs.cli", "run"], self._environment)
         self.service.wait_until(self._has_started)
 
-    def wait_for_service_to_end(self) -> None:
-        """As after `supervisorctl shutdown`. Any other end is a Failure."""
-        assert self.service.process
+    def wait_for_end(self) -> None:
+        """Until a signal, or the service's end after `supervisorctl shutdown`. Any other is a Failure."""
+        while not self.service.process:
+            signal.pause()
         if self.service.process.wait():
             self.service.require_running()
 
@@ -56,6 +59,7 @@ def running_stack(
     folder: Path,
     announce: Callable[[str], None],
     *,
+    port: int | None = None,
     will_serve: bool = True,
     starts_broker: bool = True,
     may_borrow: bool = False,
@@ -64,7 +68,7 @@ def running_stack(
     settings = load_settings(with_database=False)
     programs = installed_servers(announce)
     servers = Servers(programs, folder, starts_broker=starts_broker)
-    servers.postgres.configuration["shared_buffers"] = f"{min(usable_memory() >> 23, 4096)}MB"
+    servers.postgres.defaults |= sized_for(usable_memory())
 
     with ExitStack() as cleanup:
         try:
@@ -77,6 +81,10 @@ def running_stack(
             return
         if will_serve:
             _require_free_sockets(settings)
+        if port:
+            if free_port(port) != port:
+                raise UsageError(f"The port {port} is taken, or needs root: choose another with --port.")
+            servers.postgres.port = port
         announce("Starting PostgreSQL and RabbitMQ" if starts_broker else "Starting PostgreSQL")
         cleanup.enter_context(servers.started())
         keeper = Keeper(announce)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,11 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
+from procs.parent.commands import Commands
 from procs.parent.observation import Observation, Pace
 from procs.parent.status import Status, describe, overall, remarks
-from procs.runtime.board import Dependency, Report, State
+from procs.runtime.board import Dependency, Mode, Report, State
+from procs.runtime.settings import Settings
 
 if TYPE_CHECKING:  # a load has no children, and need not wait for their code
+    from db.imports.standing import Standing
     from procs.parent.child import Child
 
 _CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
@@ -35,6 +39,7 @@ class Probes:
     """What the parent has found by trying the servers itself."""
 
     failures: dict[Dependency, str] = field(default_factory=dict)  # of the last try, with the reason
+    is_database_refusing: bool = False
     _tried: set[Dependency] = field(default_factory=set)
 
     def note(self, dependency: Dependency, failure: Exception | None) -> None:
@@ -53,8 +58,26 @@ class _Usage(NamedTuple):
     cpu_percent: float | None = None
 
 
+class Look(NamedTuple):
+    """What the parent itself has read of a type."""
+
+    standing: "Standing"
+    is_being_loaded: bool
+
+
 class Monitor:
-    def __init__(self, reports: Mapping[str, Callable[[], Report]], children: Mapping[str, "Child"]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        mode: Mode,
+        reports: Mapping[str, Callable[[], Report]],
+        children: Mapping[str, "Child"],
+    ) -> None:
+        self._mode = mode
+        self._commands = Commands.of(settings)
+        self._looks: dict[str, Look] = {}
+        self._looked_at = 0.0
+        self._loaded: Counter[str] = Counter()  # the records that loads beside the service have handled
         self._reports = reports
         self._children = children
         self.probes = Probes()
@@ -74,9 +97,25 @@ class Monitor:
             self._measure("parent", self._parent)
             for name, child in self._children.items():
                 self._measure(name, child.process)
-            for seen in self.observations():
-                seen.pace.add(seen.now, seen.report.tally.counts.handled, work_waits=seen.work_waits)
+            for seen in [*self.observations(), *self._observations_of_others()]:
+                handled = seen.report.tally.counts.handled + self._loaded[seen.name]
+                seen.pace.add(seen.now, handled, work_waits=seen.work_waits)
             await asyncio.sleep(1)
+
+    @property
+    def sees_load(self) -> bool:
+        return any(look.is_being_loaded for look in self._looks.values())
+
+    def note_looks(self, looks: dict[str, Look]) -> None:
+        for name, look in looks.items():
+            earlier = self._looks.get(name)
+            if earlier and (look.is_being_loaded or earlier.is_being_loaded):
+                before = {each.id: each.handled for each in earlier.standing.recent}
+                for entry in look.standing.recent[:1]:
+                    self._loaded[name] += max(entry.handled - before.get(entry.id, 0), 0)
+            self._paces.setdefault(name, Pace(time.monotonic()))
+        self._looks |= looks
+        self._looked_at = time.monotonic() if looks else self._looked_at
 
     def statuses(self) -> dict[str, Status]:
         return {seen.name: describe(seen) for seen in self.observations()}
@@ -106,6 +145,7 @@ class Monitor:
 
     def progress(self) -> dict[str, Any]:
         statuses = self.statuses()
+        others = {seen.name: describe(seen) for seen in self._observations_of_others()}
         every = statuses.values()
         totals = {field: round(sum(getattr(s, field) for s in every), 1) for field in _SUMMED_FIELDS}
         letters = [s.dead_letter_backlog for s in every if s.dead_letter_backlog is not None]
@@ -121,13 +161,17 @@ class Monitor:
         }
         return {
             **self._heading(statuses),
-            "remarks": remarks(statuses),
+            "mode": self._mode,
+            "program": self._commands.program,
+            "remarks": remarks(statuses, self._commands),
             "types": statuses,
+            "other_types": others,
             "totals": totals,
         }
 
     def history(self) -> dict[str, list[tuple[float, float]]]:
-        return {name: pace.history() for name, pace in self._paces.items()}
+        shown = [*self._reports, *(seen.name for seen in self._observations_of_others())]
+        return {name: pace.history() for name, pace in self._paces.items() if name in shown}
 
     def _heading(self, statuses: dict[str, Status]) -> dict[str, Any]:
         return {
@@ -142,8 +186,20 @@ class Monitor:
             with suppress(psutil.Error):
                 self._usage[name] = _Usage(process.memory_info().rss, process.cpu_percent())
 
+    def _observations_of_others(self) -> list[Observation]:
+        """The types that the service does not consume, as far as a load has had them."""
+        return [
+            self._observe(name, Report(state=State.WORKING if look.is_being_loaded else State.IDLE))
+            for name, look in self._looks.items()
+            if name not in self._reports and look.standing.last_load
+        ]
+
     def _observe(self, name: str, report: Report) -> Observation:
         usage, child = self._usage.get(name, _Usage()), self._children.get(name)
+        # A consumer that is connected looks for itself, and a look from before it left would be older.
+        is_away = Dependency.DATABASE not in report.connected_to or not (child and child.process)
+        if name in self._looks and is_away and self._looked_at > report.queued_at:
+            report.tally.show(self._looks[name].standing)
         return Observation(
             name=name,
             report=report,
@@ -154,6 +210,9 @@ class Monitor:
             probe_failures=self.probes.failures,
             memory_bytes=usage.memory_bytes,
             cpu_percent=usage.cpu_percent,
+            is_database_refusing=self.probes.is_database_refusing,
+            mode=self._mode,
+            commands=self._commands,
         )
 
 

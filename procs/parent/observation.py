@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from procs.runtime.board import Declared, Dependency, Report
+from procs.parent.commands import Commands
+from procs.runtime.board import Declared, Dependency, Mode, Report
 
 STALLED_SECONDS = 120
 SLOW_SECONDS = 60
@@ -109,6 +110,9 @@ class Observation:
     probe_failures: dict[Dependency, str] = field(default_factory=dict)  # of the parent's own tries
     memory_bytes: int | None = None
     cpu_percent: float | None = None
+    is_database_refusing: bool = False  # new connections, although it may still serve the old ones
+    mode: Mode = Mode.SERVICE
+    commands: Commands = field(default_factory=Commands)
 
     @property
     def pid(self) -> int | None:

@@ -4,33 +4,27 @@ import asyncio
 import os
 import signal
 import socket
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib.metadata import version
 
 import psutil
 
-from db.connection import CONNECT_SECONDS
-from db.errors import DatabaseUnavailable, TooManyConnections
 from procs.broker.connection import connect
 from procs.broker.errors import BrokerUnavailable
 from procs.broker.topology import Topology, declare
 from procs.consumer.consumer import WAKE_SIGNAL
 from procs.parent.child import Child
 from procs.parent.logbook import log_progress, log_trouble
+from procs.parent.lookout import look_forever
 from procs.parent.monitor import Monitor
 from procs.parent.supervisor_api import SupervisorApi
 from procs.parent.web.app import web_app
 from procs.parent.web.server import HttpServer
-from procs.runtime.board import Dependency, State
-from procs.runtime.database import new_database
+from procs.runtime.board import Dependency, Mode, State
 from procs.runtime.forking import helper_processes
 from procs.runtime.logs import log
 from procs.runtime.settings import Settings
-from procs.runtime.waiting import in_daemon_thread
-
-_UNANSWERED_SECONDS = 3  # a consumer that has waited this long may be facing a frozen server
 
 
 async def serve(settings: Settings, http: socket.socket, control: socket.socket) -> str | None:
@@ -53,7 +47,9 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
     for child in children.values():
         child.fatal_reason.add_done_callback(lambda _: ending.set())
         child.start()
-    monitor = Monitor({name: child.slot.read for name, child in children.items()}, children)
+    monitor = Monitor(
+        settings, Mode.SERVICE, {name: child.slot.read for name, child in children.items()}, children
+    )
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(HttpServer(web_app(monitor), finished).serve_on(http))
@@ -64,7 +60,7 @@ async def serve(settings: Settings, http: socket.socket, control: socket.socket)
             tasks.create_task(monitor.sample_forever()),
             tasks.create_task(watch_heartbeats(children.values(), settings)),
             tasks.create_task(refresh_topology(children, monitor, settings)),
-            tasks.create_task(probe_database(monitor, settings)),
+            tasks.create_task(look_forever(monitor, settings)),
             tasks.create_task(log_trouble(monitor)),
             tasks.create_task(log_progress(monitor, settings)),
         ]
@@ -113,22 +109,6 @@ async def refresh_topology(children: Mapping[str, Child], monitor: Monitor, sett
             monitor.probes.note(Dependency.BROKER, None)
 
 
-async def probe_database(monitor: Monitor, settings: Settings) -> None:
-    """At each topology refresh while a consumer is disconnected, and whenever one gets no answer."""
-    tried_at = time.monotonic()
-    while True:
-        await asyncio.sleep(min(1, settings.topology_refresh_interval or 1))
-        seen = monitor.observations()
-        is_due = 0 < settings.topology_refresh_interval <= time.monotonic() - tried_at
-        if (
-            Dependency.DATABASE in monitor.probes.failures
-            or any(each.database_busy_for > _UNANSWERED_SECONDS for each in seen)
-            or (is_due and any(each.report.state is State.DISCONNECTED for each in seen))
-        ):
-            monitor.probes.note(Dependency.DATABASE, await in_daemon_thread(lambda: _try_database(settings)))
-            tried_at = time.monotonic()
-
-
 async def _refresh(children: Mapping[str, Child], settings: Settings) -> None:
     async with connect(settings, "topology refresh") as broker:
         for name, child in children.items():
@@ -137,13 +117,3 @@ async def _refresh(children: Mapping[str, Child], settings: Settings) -> None:
                 log.error("🧭 A declaration failed", data_type=name, reason=problem)
             if child.declared.queued and child.slot.read().state is State.DISCONNECTED:
                 child.send(WAKE_SIGNAL)
-
-
-def _try_database(settings: Settings) -> DatabaseUnavailable | None:
-    try:
-        with closing(new_database(settings)) as database, database.connected(CONNECT_SECONDS):
-            return None
-    except TooManyConnections:
-        return None  # it answers, and our consumers may well be the ones that fill it
-    except DatabaseUnavailable as failure:
-        return failure

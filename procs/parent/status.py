@@ -10,8 +10,9 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from db.model.imports import FULL_STATES, Import, ImportState, last_complete
+from procs.parent.commands import Commands
 from procs.parent.observation import SLOW_RATE, SLOW_SECONDS, STALLED_SECONDS, Observation, Restart
-from procs.runtime.board import Dependency, Progress, Refusal, State
+from procs.runtime.board import Dependency, Mode, Progress, Refusal, State
 
 _CRASH_LOOP_DEATHS = 2
 _LONG_REQUEST_SECONDS = 10
@@ -52,7 +53,9 @@ class Note(Struct, frozen=True):
 
 _TONES = {
     State.WORKING: Tone.GOOD,
+    State.FINISHING: Tone.GOOD,
     State.IDLE: Tone.GOOD,
+    State.QUEUED: Tone.QUIET,
     State.STANDBY: Tone.QUIET,
     State.DISCONNECTED: Tone.QUIET,
     State.STARTING: Tone.WARN,
@@ -60,12 +63,13 @@ _TONES = {
     State.SLOW: Tone.WARN,
     State.STOPPED: Tone.WARN,
 }
+_UNDER_WAY = (State.QUEUED, State.WORKING, State.FINISHING)
 _LOOK_AT_DATABASE = "Look for locks and load in PostgreSQL's pg_stat_activity."
 _AFTER_OUTAGE = "Nothing is lost, and work goes on by itself once that is mended."
 
 
 def condition_of(seen: Observation) -> Condition:
-    return _of_process(seen) or _of_servers(seen) or _of_pace(seen) or _as_reported(seen)
+    return _of_process(seen) or _of_servers(seen) or _of_pace(seen) or _of_age(seen) or _as_reported(seen)
 
 
 def _of_process(seen: Observation) -> Condition | None:
@@ -99,7 +103,9 @@ def _of_servers(seen: Observation) -> Condition | None:
         )
     if report.state is State.DISCONNECTED:
         reasons |= seen.probe_failures
-    elif seen.database_busy_for > 1 and Dependency.DATABASE in seen.probe_failures:
+    elif (
+        seen.database_busy_for > 1 or seen.is_database_refusing
+    ) and Dependency.DATABASE in seen.probe_failures:
         reasons.setdefault(Dependency.DATABASE, seen.probe_failures[Dependency.DATABASE])
     return Condition(State.WAITING, "; ".join(reasons.values()), _AFTER_OUTAGE) if reasons else None
 
@@ -117,6 +123,16 @@ def _of_pace(seen: Observation) -> Condition | None:
         reason = f"under {SLOW_RATE} records a second for {SLOW_SECONDS} s while messages are waiting"
         return Condition(State.SLOW, reason, _LOOK_AT_DATABASE)
     return None
+
+
+def _of_age(seen: Observation) -> Condition | None:
+    reason = seen.report.tally.why_overdue
+    if not reason or seen.mode is not Mode.SYNC:
+        return None
+    is_catching_up = seen.report.state in _UNDER_WAY
+    return Condition(
+        State.OVERDUE, reason, "It is catching up." if is_catching_up else "Check MUSICBRAINZ_DUMPS_URL."
+    )
 
 
 def _as_reported(seen: Observation) -> Condition:
@@ -139,17 +155,29 @@ def notes_on(seen: Observation) -> list[Note]:
             f"`dlq list {name}` says why; mend the cause, and `dlq replay {name}` or `dlq purge {name}`"
         )
         notes.append(Note(Tone.WARN, f"Dead letters waiting: {count:,}. {commands}."))
+    if not seen.consumer and (
+        flawed := next((each for each in (*imports[:1], full) if each and each.dead_lettered), None)
+    ):
+        cure = "The command's output gives the number and the reason of each"
+        notes.append(
+            Note(Tone.WARN, f"Bad lines: {flawed.dead_lettered:,} of {flawed.title} were left out. {cure}.")
+        )
     if imports and imports[0].state is ImportState.OUTDATED:
         notes.append(Note(Tone.WARN, _outdated_text(imports[0])))
     if short := next((each for each in (ended, full) if each and each.shortfall), None):
         announced = f"the {short.expected or 0:,} records that {short.title} announced"
         loss = f"{short.shortfall:,} of {announced} never arrived"
         notes.append(Note(Tone.BAD, f"Shortfall: {loss}. Publish that dump again."))
-    if reason := seen.report.tally.why_behind:
+    if (reason := _why_behind(seen)) and not (seen.mode is Mode.SYNC and seen.report.tally.why_overdue):
         notes.append(Note(Tone.WARN, f"Behind: {reason}."))
     if full and seen.report.tally.vanished:
         notes.append(_vanished_note(seen, full))
-    return notes
+    return [Note(each.tone, seen.commands.spell_out(each.text)) for each in notes]
+
+
+def _why_behind(seen: Observation) -> str | None:
+    """That is no news while a load is seeing to it."""
+    return None if not seen.consumer and seen.report.state in _UNDER_WAY else seen.report.tally.why_behind
 
 
 def _outdated_text(entry: Import) -> str:
@@ -190,6 +218,18 @@ def outlook(imports: list[Import] | None, backlog: int | None, rate: float) -> O
     if ended.state in (ImportState.UPDATE, ImportState.OUTDATED) or ended.partial:
         return Outlook("outdated" if ended.state is ImportState.OUTDATED else "update done", None, 0)
     return Outlook("100 %", 1.0, 0)
+
+
+def _of_load(seen: Observation) -> Outlook | None:
+    """Where the latest import does not tell: it is the last dump's, or its tables are not finished."""
+    if seen.consumer or seen.report.state not in _UNDER_WAY:
+        return None
+    if seen.report.state is State.FINISHING:
+        return Outlook("read", 0.999)
+    has_begun = (
+        seen.report.state is State.WORKING and seen.report.tally.imports and not seen.report.tally.complete
+    )
+    return None if has_begun else Outlook("not begun", 0.0)
 
 
 def _of_running(imports: list[Import], backlog: int | None, rate: float) -> Outlook:
@@ -256,6 +296,8 @@ class Status(Struct):
     vanished: int | None
     dump: str | None
     dump_age_seconds: float | None
+    lag_seconds: float | None
+    loading: str | None
     behind: str | None
     file: Progress | None
     pid: int | None
@@ -275,12 +317,13 @@ def describe(seen: Observation) -> Status:
     problems = declared.problems if declared else []
     imports = tally.imports or []
     ended, consumer = last_complete(imports), seen.consumer
-    progress = outlook(tally.imports, backlog, rate)
+    progress = _of_load(seen) or outlook(tally.imports, backlog, rate)
+    next_step = _AFTER_DECLARATION_FAILED if problems else condition.next_step
     made_at = tally.dump and tally.dump.made_at
     return Status(
         state=condition.state,
         reason="; ".join(dict.fromkeys(filter(None, [condition.reason, *problems]))) or None,
-        next_step=_AFTER_DECLARATION_FAILED if problems else condition.next_step,
+        next_step=next_step and seen.commands.spell_out(next_step),
         tone=Tone.BAD if problems else condition.tone,
         notes=notes_on(seen),
         healthy=condition.is_healthy and not problems,
@@ -294,12 +337,14 @@ def describe(seen: Observation) -> Status:
         eta_seconds=progress.seconds_left,
         progress=progress.share,
         progress_text=progress.text,
-        complete=tally.complete,
+        complete=tally.complete and not _of_load(seen),
         shortfall=ended.shortfall if ended else None,
         vanished=tally.vanished,
         dump=str(tally.dump) if tally.dump else None,
         dump_age_seconds=round(seen.epoch_now - made_at.timestamp()) if made_at else None,
-        behind=tally.why_behind,
+        lag_seconds=round(seen.epoch_now - tally.as_of) if tally.as_of else None,
+        loading=seen.report.loading,
+        behind=_why_behind(seen),
         file=seen.report.progress,
         pid=seen.pid,
         restarts=consumer.restart_counts.total() if consumer else 0,
@@ -313,11 +358,11 @@ def describe(seen: Observation) -> Status:
     )
 
 
-def remarks(statuses: dict[str, Status]) -> list[Remark]:
+def remarks(statuses: dict[str, Status], commands: Commands | None = None) -> list[Remark]:
     """All that there is to say, the worst first. What holds for several types is said once."""
     types_by_note: dict[Note, list[str]] = defaultdict(list)
     for name, status in statuses.items():
-        reason = status.reason and f"{status.reason[0].upper()}{status.reason[1:].rstrip('.')}."
+        reason = status.reason and _as_sentence(status.reason)
         if text := " ".join(filter(None, [reason, status.next_step])):
             types_by_note[Note(status.tone, text)].append(name)
         for note in status.notes:
@@ -325,8 +370,14 @@ def remarks(statuses: dict[str, Status]) -> list[Remark]:
     found = [Remark(note.tone, note.text, names) for note, names in types_by_note.items()]
     found.sort(key=lambda remark: -list(Tone).index(remark.tone))
     if all(map(_awaits_first_import, statuses.values())):
-        found.append(Remark(Tone.QUIET, _FIRST_STEP, []))
+        found.append(Remark(Tone.QUIET, (commands or Commands()).spell_out(_FIRST_STEP), []))
     return found
+
+
+def _as_sentence(text: str) -> str:
+    """An address or a path keeps its spelling."""
+    start = text[0].upper() if text.split()[0].isalpha() else text[0]
+    return f"{start}{text[1:].rstrip('.')}."
 
 
 def _awaits_first_import(status: Status) -> bool:

@@ -10,6 +10,7 @@ import time
 from bisect import bisect_left
 from enum import StrEnum
 from multiprocessing.sharedctypes import RawArray, RawValue
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct, field, structs
@@ -18,6 +19,9 @@ from xxhash import xxh3_64_intdigest
 from db.model.envelopes import Counts
 from db.model.imports import Import
 from db.model.versions import DumpVersion
+
+if TYPE_CHECKING:
+    from db.imports.standing import Standing
 
 WRITE_SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 _MOST_REFUSALS = 12
@@ -31,11 +35,14 @@ class State(StrEnum):
     STARTING = "starting"
     MIGRATING = "migrating"
     STANDBY = "standby"  # another writer has the type
+    QUEUED = "queued"  # a load has other types to do first
     WORKING = "working"
+    FINISHING = "finishing"  # a load has read it, and merges its runs or builds its indexes
     IDLE = "idle"
     DISCONNECTED = "disconnected"  # its import is complete and its queue quiet
     # What only the parent can tell: see procs/parent/status.py.
     WAITING = "waiting"  # for a server
+    OVERDUE = "overdue"  # a mirror's newest data is too old
     SLOW = "slow"
     STALLED = "stalled"
     STUCK = "stuck"
@@ -50,6 +57,13 @@ class Dependency(StrEnum):
     BROKER = "broker"
     DEAD_LETTER_QUEUE = "dead-letter queue"
     DUMP_SERVER = "dump server"
+    DUMP = "dump"  # the server answers, but what it gives cannot be loaded
+
+
+class Mode(StrEnum):
+    SERVICE = "service"
+    LOAD = "load"
+    SYNC = "sync"
 
 
 class Phase(StrEnum):
@@ -101,12 +115,20 @@ class Tally(Struct):
     # From the type's standing.
     imports: list[Import] | None = None  # None until the database has been asked
     dump: DumpVersion | None = None
+    as_of: float | None = None
     why_behind: str | None = None
+    why_overdue: str | None = None
     vanished: int | None = None
     # Only a consumer has the rest.
     dropped_log_lines: int = 0
     lost_connections: int = 0  # to the broker
     last_loss: str | None = None  # and why
+
+    def show(self, standing: "Standing") -> None:
+        self.imports = standing.recent
+        self.dump, self.as_of = standing.dump, standing.as_of
+        self.why_behind, self.why_overdue = standing.why_behind, standing.why_overdue
+        self.vanished = standing.vanished
 
     def add_write(self, seconds: float) -> None:
         self.write_seconds += seconds
@@ -135,6 +157,7 @@ class Report(Struct):
     waiting_for: dict[Dependency, str] = {}  # each with the reason
     connected_to: set[Dependency] = set()
     progress: Progress | None = None  # of the file that is being read
+    loading: str | None = None  # the dump that it is at, or waits for
     prune_problem: str | None = None
     # Only a consumer has the rest.
     standby_reason: str | None = None
@@ -196,7 +219,7 @@ class Slot:
 def _without_long_parts(report: Report) -> Report:
     return structs.replace(
         report,
-        tally=structs.replace(report.tally, refusals=[], imports=None, why_behind=None),
+        tally=structs.replace(report.tally, refusals=[], imports=None, why_behind=None, why_overdue=None),
         waiting_for={name: reason[:_LONGEST_TEXT] for name, reason in report.waiting_for.items()},
         standby_reason=None,
         declared=None,

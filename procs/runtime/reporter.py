@@ -31,10 +31,7 @@ class Reporter:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self.report), type=Report)
 
     def show(self, standing: Standing) -> None:
-        self.tally.imports = standing.recent
-        self.tally.dump = standing.dump
-        self.tally.why_behind = standing.why_behind
-        self.tally.vanished = standing.vanished
+        self.tally.show(standing)
 
     def enter(self, state: State, standby_reason: str | None = None) -> None:
         self.report.state, self.report.standby_reason = state, standby_reason

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from db.model.data_types import QUEUE_TYPES
+from db.model.versions import USUAL_MAX_AGE_DAYS
 from procs.runtime import setting_kinds as kinds
 from procs.runtime.errors import UsageError
 from procs.runtime.setting_kinds import Server
@@ -76,6 +77,7 @@ class Settings:
     metabrainz_api_url: str = _setting("https://metabrainz.org/api/musicbrainz", kinds.web_address)
     metabrainz_token: str = _setting("", str.strip, secret=True)
     download_timeout: float = _setting(30.0, kinds.positive_seconds)
+    mirror_max_age_days: int = _setting(USUAL_MAX_AGE_DAYS, kinds.whole_number(1, 36_500))
     sync_interval: float = _setting(900.0, kinds.positive_seconds)
 
     # These are not variables of their own.

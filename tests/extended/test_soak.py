@@ -10,13 +10,52 @@ import psutil
 import pytest
 
 from tests.support import brokers
+from tests.support.catalogue_model import CatalogueModel
+from tests.support.dump_server import DumpServer
+from tests.support.dump_workload import Edition
 from tests.support.messages import TYPES, encode
+from tests.support.site import BIN, Site
 from tests.support.waiting import eventually
 from tests.support.workload import generate, next_dump
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(0)]
 
 SPARED = "labels"  # never restarted, so that a leak in a consumer would show
+
+
+class Mirror:
+    """`sync --watch` into another database of the same server."""
+
+    def __init__(self, site):
+        self.site, self.model = site, CatalogueModel()
+        self.server = site.closing(DumpServer(site.folder))
+        site.environment |= self.server.environment | {"SYNC_INTERVAL": "1", "DOWNLOAD_TIMEOUT": "2"}
+        self.process = self._start()
+
+    def release(self, number):
+        edition = Edition(600, number=number)
+        self.latest = edition.write(self.server.full, level=0, block_size="300KiB").name
+        self.model.read_edition(edition, prunes=True)
+
+    def kill(self):
+        self.process.kill()
+        self.process = self._start()
+
+    def break_downloads(self):
+        self.server.mishaps["release.tar.xz"] = ["break", "busy", "stall", "withdrawn"]
+
+    def assert_exact(self):
+        eventually(lambda: self.site.value("SELECT to_regclass('musicbrainz.mirror_status')"), 120)
+        eventually(
+            lambda: self.site.count(f"mirror_status WHERE is_current AND dump = '{self.latest}'") == 11, 120
+        )
+        self.site.command("prune", "--force", "--yes")  # one of three instruments is more than 2 %
+        with self.site.connect() as connection:
+            assert not self.model.differences(connection)
+
+    def _start(self):
+        command = (BIN / "brainztableinator", "sync", "--watch", "--search")
+        return self.site.start(command=command, healthy=False)
 
 
 def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site, servers):
@@ -32,6 +71,8 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
     site.slow_down_writes(0.1)
     others = ",".join(kind for kind in TYPES if kind != SPARED)
     rivals = [site.start_another(DATA_TYPES=others, PRUNE_AFTER_IMPORT="true")]
+
+    mirror = Mirror(site.closing(Site(servers.environment)))
 
     def victim():
         return rnd.choice([kind for kind in TYPES if kind != SPARED])
@@ -59,6 +100,7 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
 
     faults = [
         *(crash_the_database, crash_the_broker, lock_a_table, replace_the_other_instance, load_beside_them),
+        *(mirror.kill, mirror.break_downloads),
         lambda: service.signal_consumer(victim(), signal.SIGKILL),
         lambda: service.signal_consumer(victim(), signal.SIGSTOP),
         lambda: service.supervisorctl("restart", victim()),
@@ -75,11 +117,13 @@ def test_the_tables_stay_exact_and_memory_and_descriptors_stay_flat(private_site
         dump = next_dump(dump, 0.1, seed=number)
         for kind, messages in dump.items():
             site.model.latest[kind].pop(messages.pop()["id"], None)  # for pruning to remove
+        mirror.release(number)
         site.publish(SPARED, [b"bad"])
         site.publish_dump(dict(rnd.sample(list(dump.items()), 4)))
         for fault in rnd.choices(faults, k=3):
             fault()
         site.assert_exact(seconds=120, dead_letters=None)
+        mirror.assert_exact()
         assert {body for kind in TYPES for _, body in site.dead_letters(kind)} == {b"bad"}
         for kind in TYPES:
             service.wait_until(kind, complete=True, shortfall=0)

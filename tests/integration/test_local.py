@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from procs.local.daemon import Daemon
+from procs.local.daemon import Daemon, free_port
 from tests.support.dump_server import DumpServer
 from tests.support.dumps import write_dump
 from tests.support.local import Local
@@ -71,8 +72,8 @@ def test_it_serves_the_real_records_outlives_its_database_and_starts_again_after
         local.wait_for_line(process, "Serving")
         assert (alive(killed), local.sql(COUNTS)[0]) == ([], "123")
         family = family_of(process)
-        socket = local.environment["CONTROL_SOCKET"]
-        supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{socket}", "shutdown")
+        control = local.environment["CONTROL_SOCKET"]
+        supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{control}", "shutdown")
         assert (process.wait(60), alive(family)) == (0, [])
     assert "start `brainztableinator local`" in local.command("verify").stderr
 
@@ -123,6 +124,28 @@ def test_sync_keeps_a_private_mirror_current(local, tmp_path):
             assert local.sql("SELECT count(*) FROM musicbrainz.labels") == ["3"]
             process.terminate()
             assert process.wait(30) == 0
+
+
+def test_it_serves_the_database_alone_on_its_port_with_search_and_the_users_settings(local):
+    port, settings = free_port(), "SHOW port; SHOW shared_buffers; SHOW max_wal_size"
+    with local.running("--database-only", "--port", str(port)) as process:
+        local.wait_for_line(process, "Serving")
+        assert not {"beam.smp", "epmd"} & {each.name() for each in family_of(process)}
+        shown_port, buffers, wal = local.sql(settings)
+        assert (shown_port, wal, buffers == "128MB") == (str(port), "4GB", False)
+        assert local.command("search", "x").stderr == "Nothing was found.\n"
+        assert local.command("migrate", "--no-search").returncode == 0
+        local.sql("ALTER SYSTEM SET shared_buffers = '48MB'")
+    with (local.folder / "postgresql/postgresql.conf").open("a") as file:
+        file.write("max_wal_size = 1GB\n")
+    with local.running("--database-only") as process:
+        local.wait_for_line(process, "Serving")
+        assert local.sql(settings) == [str(port), "48MB", "1GB"]
+        assert "Search is off" in local.command("search", "x").stderr
+        process.terminate()
+        assert process.wait(30) == 0
+    with socket.create_server(("127.0.0.1", port)), local.running("--port", str(port)) as process:
+        assert "is taken" in process.stderr.read()
 
 
 def test_a_folder_that_cannot_be_written_is_named_with_the_cure(programs):

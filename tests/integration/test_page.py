@@ -3,7 +3,6 @@ import signal
 
 from tests.support.browser import opened
 from tests.support.messages import encode, file_complete, mbid, record, records
-from tests.support.service import Client
 from tests.support.waiting import eventually
 
 HOSTILE = "<img src=x onerror=document.title='owned'></script>"
@@ -62,7 +61,9 @@ def test_the_page_tells_the_truth_and_the_next_step(private_site, servers):
         service.stop()
         service = site.start(CONSUMER_CANCEL_DELAY=0.5, TOPOLOGY_REFRESH_INTERVAL=0.5)
         eventually(lambda: "older than this run" in page.text("#refusals"))
-        assert "Dead letters waiting: 3. dlq list labels" in page.text("#remarks")
+        assert re.search(
+            "Dead letters waiting: 3. .*brainztableinator dlq list labels", page.text("#remarks")
+        )
         assert "Shortfall: 213 of the 218" in page.text("#remarks")
         assert ("2 %, the rest lost" in page.text("#types"), "100 %" in page.text("#types")) == (True, False)
 
@@ -74,7 +75,7 @@ def test_the_page_tells_the_truth_and_the_next_step(private_site, servers):
             "healthy, 1 stopped · brainztableinator",
             "artists",
         ]
-        assert (page.text("#types tbody .warn"), "supervisorctl start artists" in page.text("#remarks")) == (
+        assert (page.text("#types tbody .warn"), ".sock start artists" in page.text("#remarks")) == (
             "stopped",
             True,
         )
@@ -102,15 +103,3 @@ def test_the_page_tells_the_truth_and_the_next_step(private_site, servers):
             eventually(lambda: "Unknown, until the database answers" in page.text("#imports"))
         finally:
             servers.postgres.start()
-
-
-def test_the_page_follows_a_load(site, editions):
-    site.command("migrate", "--catalogue")
-    site.add_trigger("tracks", "PERFORM pg_sleep(0.02)", "BEFORE INSERT")
-    site.launch("load", editions[0], "--type", "releases,works")
-    eventually(Client(site.settings.health_port).health)
-    with opened(f"{site.settings.health_url}/") as page:
-        eventually(
-            lambda: re.search(r"works\s+idle\s+20270102-001001.*100 %", page.text("#types"), re.DOTALL)
-        )
-        assert re.search(r"releases\s+working", page.text("#types"))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from procs.local.daemon import free_port
 from tests.support.service import Client
-from tests.support.site import BIN
+from tests.support.site import BIN, NEVER_TOO_OLD
 
 
 class Local:
@@ -17,6 +17,7 @@ class Local:
         self.environment = os.environ | {
             "HEALTH_PORT": str(port),
             "CONTROL_SOCKET": f"/tmp/local-{port}.sock",
+            "MIRROR_MAX_AGE_DAYS": NEVER_TOO_OLD,
             "POSTGRES_HOST": "elsewhere",
             "MUSICBRAINZ_DUMPS_URL": "http://127.0.0.1:1",
             "MUSICBRAINZ_EXPORT_URL": "http://127.0.0.1:1",

@@ -22,6 +22,7 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+NEVER_TOO_OLD = "36500"  # the tests' dumps have fixed dates
 PERSISTENT = {"content_type": "application/json", "delivery_mode": 2}
 
 
@@ -43,6 +44,7 @@ class Site:
             "POSTGRES_DATABASE": self.name,
             "MUSICBRAINZ_EXCHANGE_PREFIX": self.name,
             "STARTUP_DELAY": "0",
+            "MIRROR_MAX_AGE_DAYS": NEVER_TOO_OLD,
             # So that no test can reach MusicBrainz's real servers.
             "MUSICBRAINZ_DUMPS_URL": "http://127.0.0.1:1",
             "MUSICBRAINZ_EXPORT_URL": "http://127.0.0.1:1",
@@ -74,7 +76,10 @@ class Site:
         return self.closing(new_database(replace(self.settings, **settings)))
 
     def closing(self, resource):
-        return self._cleanup.enter_context(closing(resource))
+        return self.entering(closing(resource))
+
+    def entering(self, context):
+        return self._cleanup.enter_context(context)
 
     def sql(self, query, parameters=None):
         with self.connect() as connection:

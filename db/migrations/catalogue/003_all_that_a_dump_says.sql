@@ -36,17 +36,7 @@ BEGIN
 END $$;
 
 -- The table of the recordings with a line of their own becomes that of all, and takes over the view's readers.
-DO $$
-DECLARE
-    reader text;
-BEGIN
-    FOR reader IN
-        SELECT CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class, aclexplode(relacl)
-        WHERE oid = 'musicbrainz.recordings'::regclass AND privilege_type = 'SELECT'
-    LOOP
-        EXECUTE 'GRANT SELECT ON musicbrainz.recording_lines TO ' || reader;
-    END LOOP;
-END $$;
+CALL musicbrainz.ingest_show('musicbrainz.recording_lines', 'musicbrainz.recordings');
 DROP VIEW musicbrainz.recordings;
 DROP INDEX IF EXISTS musicbrainz.catalogue_recording_lines_artists, musicbrainz.catalogue_recording_lines_isrcs;
 DROP TRIGGER ingest_distrust_row ON musicbrainz.recording_lines;
@@ -61,7 +51,7 @@ ALTER TABLE musicbrainz.recordings
     ADD rating real, ADD rating_votes integer,
     ADD links_digest bigint, ADD relationships_digest bigint, ADD digest bigint;
 ALTER TABLE musicbrainz.recordings ALTER has_line SET DEFAULT false;
-CREATE TRIGGER ingest_note_damage AFTER DELETE OR UPDATE OF name ON musicbrainz.recordings FOR EACH ROW
+CREATE TRIGGER ingest_note_damage AFTER DELETE ON musicbrainz.recordings FOR EACH ROW
 WHEN (current_setting('brainztableinator.is_writing', true) IS DISTINCT FROM 'on')
 EXECUTE FUNCTION musicbrainz.ingest_note_damage();
 

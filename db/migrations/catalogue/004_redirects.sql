@@ -19,14 +19,4 @@ CALL musicbrainz.ingest_grant('musicbrainz.redirects');
 CALL musicbrainz.ingest_grant('musicbrainz.ingest_extras');
 
 -- Whoever may read the recordings may resolve and search them.
-DO $$
-DECLARE
-    reader text;
-BEGIN
-    FOR reader IN
-        SELECT CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class, aclexplode(relacl)
-        WHERE oid = 'musicbrainz.recordings'::regclass AND privilege_type = 'SELECT'
-    LOOP
-        EXECUTE 'GRANT SELECT ON musicbrainz.redirects TO ' || reader;
-    END LOOP;
-END $$;
+CALL musicbrainz.ingest_show('musicbrainz.redirects', 'musicbrainz.recordings');

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from db import copies, filling, indexes
+from db import copies, filling, indexes, mirror_status
 from db.connection import Connection, Database
 from db.errors import Contention
 from db.imports import marks, pruning, standing, verdicts
@@ -64,6 +64,13 @@ class Context:
         self.reporting.of(data_type).show(current)
         self.reporting.of(data_type).reached(Dependency.DATABASE)
         return current
+
+    def note_status(self, data_type: DataType, options: LoadOptions) -> Standing:
+        """For the view `mirror_status`."""
+        self.write(
+            partial(mirror_status.note, data_type=data_type, with_catalogue=options.with_catalogue), data_type
+        )
+        return self.standing(data_type, with_catalogue=options.with_catalogue)
 
     def give_verdicts(self, data_type: DataType) -> None:
         self.reporting.retrying(partial(verdicts.give_verdicts, self.database, data_type), data_type)
@@ -209,7 +216,7 @@ class Context:
             self.write(
                 partial(marks.note_finished, data_type=data_type, import_id=current.unfinished), data_type
             )
-        self.standing(data_type, with_catalogue=options.with_catalogue)
+        self.note_status(data_type, options)
 
     def _build_for_search(self) -> Iterator[Event]:
         """For all types, since search may just have been switched on. One that is being filled must wait."""

@@ -36,6 +36,7 @@ from procs.dumps.options import LoadOptions
 from procs.dumps.reader import Reader
 from procs.dumps.sources import File, ImportFiles, Source
 from procs.dumps.tasks import Result, Task
+from procs.runtime.board import State
 from procs.runtime.errors import Failure
 
 T = TypeVar("T")
@@ -162,6 +163,7 @@ class Importer:
             raise
         # It ends first, so that trouble with an index never costs a second reading.
         reader.finished.entry = self._retrying(partial(self._end, lease, before.damaged_tables))
+        self._context.reporting.of(self._data_type).enter(State.FINISHING)
         self._context.finish_own_tables(self._data_type, self._options)
         return reader.finished
 
@@ -219,6 +221,7 @@ class Importer:
         """Only now does a pipe or a download show how old it is."""
         data_type, options, context = self._data_type, self._options, self._context
         self._retrying(partial(self._begin, lease, source, origin))
+        context.reporting.of(data_type).enter(State.WORKING)
         is_update = origin.scope is Scope.UPDATE or bool(origin.version and origin.version.is_hourly)
         may_fill = self._mode is Mode.MERGE and not (is_update or data_type.embedding or options.limit)
         current = self._standing()

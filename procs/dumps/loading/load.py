@@ -23,7 +23,7 @@ from procs.dumps.loading.reporting import Reporting
 from procs.dumps.loading.workers import Workers
 from procs.dumps.options import LoadOptions
 from procs.dumps.sources import ImportFiles, Source, as_dumps
-from procs.runtime.board import State
+from procs.runtime.board import Dependency, State
 from procs.runtime.database import new_database
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
@@ -64,6 +64,7 @@ class Loader:
         if options.dry_run:
             yield from self.load(sources, options)
             return
+        self._queue(sources)
         current = self._without_outdated(sources, options)
         yield from (
             Notice(f"Leaving out {each}: a newer dump is stored.") for each in sources if each not in current
@@ -85,8 +86,10 @@ class Loader:
         self, sources: Sequence[Source], options: LoadOptions, also_finishing: Sequence[DataType] = ()
     ) -> Iterator[Event]:
         """A type's failure is an event, and costs no other type. Runs are best merged all together."""
+        self._queue(sources)
         if not options.dry_run:
-            sources = with_schema_numbers(sources)
+            with self._reporting.hearing_downloads(None):
+                sources = with_schema_numbers(sources)
         waiting = deque(_by_type_in_starting_order(sources))
         data_types, held_up = [imports[0].data_type for imports in waiting], set()
         crashes: list[Exception] = []
@@ -98,12 +101,17 @@ class Loader:
             while event := self._reporting.events.get():
                 if isinstance(event, Failed) and isinstance(event.failure, Busy | DatabaseUnfit):
                     held_up.add(event.data_type)
+                if isinstance(event, Failed):
+                    self._reporting.note_failure(event)
                 yield event
             if crashes:
                 raise crashes[0]
         if not options.dry_run:
             finishing = dict.fromkeys([*data_types, *also_finishing])
             yield from self.context.finish([each for each in finishing if each not in held_up], options)
+        for data_type in data_types:
+            self._reporting.of(data_type).report.loading = None
+            self._reporting.of(data_type).enter(State.IDLE)
 
     def prune(self, data_type: DataType, whole: Import) -> Iterator[Event]:
         outcome = self._reporting.retrying(
@@ -116,6 +124,12 @@ class Loader:
     def announce_disk(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
         if sources and options.limit is None:
             yield disk.announce(self.context, sources, options)
+
+    def _queue(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            reporter = self._reporting.of(source.data_type)
+            reporter.report.loading = str(source.version) if source.version else None
+            reporter.enter(State.QUEUED)
 
     def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:
         """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
@@ -155,18 +169,24 @@ class Loader:
         data_type = imports[0].data_type
         reporter = self._reporting.of(data_type)
         reporter.enter(State.WORKING)
+        self._reporting.forget_failures(data_type)
+        afterwards = State.IDLE
         try:
-            for files in imports:
-                self._reporting.emit(Importer(context, files, options).run())
+            with self._reporting.hearing_downloads(data_type):
+                for files in imports:  # a later dump builds on an earlier one, so a failure ends them all
+                    reporter.report.loading = str(files.version) if files.version else None
+                    self._reporting.emit(Importer(context, files, options).run())
+            afterwards = State.FINISHING
         except MemoryError:
             self._reporting.emit(Failed(Failure(f"{data_type.name}: out of memory."), data_type))
         except Failure as failure:
-            self._reporting.emit(
-                Failed(failure, data_type)
-            )  # its later dumps build on this one, and wait too
+            self._reporting.forget_failures(data_type, Dependency.DUMP_SERVER)
+            self._reporting.emit(Failed(failure, data_type))
         finally:
             reporter.report.progress = None
-            reporter.enter(State.IDLE)
+            if afterwards is State.IDLE:
+                reporter.report.loading = None
+            reporter.enter(afterwards)
 
 
 def _by_type_in_starting_order(sources: Sequence[Source]) -> list[list[ImportFiles]]:

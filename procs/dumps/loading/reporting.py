@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -10,13 +11,15 @@ from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
 from db.model.data_types import DataType
 from db.retrying import Retry
-from procs.dumps.errors import DatabaseUnfit
-from procs.dumps.events import Event
+from procs.dumps.errors import DatabaseUnfit, NoRedirects, NotYet, TryLater
+from procs.dumps.events import Event, Failed, download_listener
 from procs.dumps.tasks import Result
 from procs.runtime.board import Dependency, Progress
 from procs.runtime.reporter import Reporter
 
 T = TypeVar("T")
+
+_OF_FAILURES = (Dependency.DUMP_SERVER, Dependency.DUMP, Dependency.DATABASE_SETUP)
 
 
 def retrying(job: Callable[[], T], tell: Callable[[str | None], None]) -> T:
@@ -44,6 +47,41 @@ class Reporting:
         if isinstance(event, Progress):
             self.reporters[event.type_name].report.progress = None if event.is_done else event
         self.events.put(event)
+
+    @contextmanager
+    def hearing_downloads(self, data_type: DataType | None) -> Iterator[None]:
+        """Those of this thread, which are for that type or for all."""
+        is_waiting = False
+
+        def tell(reason: str | None) -> None:
+            nonlocal is_waiting
+            if bool(reason) is not is_waiting:
+                self.say(f"Waiting: {reason}." if reason else "The download goes on.")
+            is_waiting = bool(reason)
+            for reporter in self._reporters_for(data_type):
+                reporter.note_outage(Dependency.DUMP_SERVER, reason)
+
+        token = download_listener.set(tell)
+        try:
+            yield
+        finally:
+            download_listener.reset(token)
+
+    def note_failure(self, failed: Failed) -> None:
+        """It shows until its type is tried again. A dump that is still being uploaded is ordinary."""
+        failure = failed.failure
+        if isinstance(failure, NotYet | NoRedirects):
+            return
+        dependency = Dependency.DUMP_SERVER if isinstance(failure, TryLater) else Dependency.DUMP
+        if isinstance(failure, DatabaseUnfit):
+            dependency = Dependency.DATABASE_SETUP
+        for reporter in self._reporters_for(failed.data_type):
+            reporter.waiting(dependency, failure)
+
+    def forget_failures(self, data_type: DataType | None, *only: Dependency) -> None:
+        for reporter in self._reporters_for(data_type):
+            for dependency in only or _OF_FAILURES:
+                reporter.reached(dependency)
 
     def retrying(self, job: Callable[[], T], data_type: DataType | None = None) -> T:
         return retrying(job, partial(self.note_outage, data_type))
@@ -82,5 +120,8 @@ class Reporting:
             elif reason not in self._outage_reasons:
                 self._outage_reasons.add(reason)
                 self.say(f"Waiting for the database. {reason}")
-        for reporter in [self.of(data_type)] if data_type else self.reporters.values():
+        for reporter in self._reporters_for(data_type):
             reporter.note_outage(Dependency.DATABASE, reason)
+
+    def _reporters_for(self, data_type: DataType | None) -> Iterable[Reporter]:
+        return [self.of(data_type)] if data_type else self.reporters.values()

@@ -22,6 +22,7 @@ class Choice:
     with_catalogue: bool | None = None
     search: Wish = Wish.AS_IT_IS
     redirects: bool | None = None
+    full_every_days: int | None = None
 
 
 class Chosen(NamedTuple):
@@ -43,11 +44,16 @@ def remember(database: Database, choice: Choice, say: Callable[[str], None], *, 
     remembered = set() if gains_catalogue and set(known) == set(QUEUE_TYPES) else set(known)
     data_types = _types_for(choice.data_types, remembered, with_catalogue=with_catalogue)
 
+    full_every_days = choice.full_every_days
+    if full_every_days is None:
+        full_every_days = max((each.full_every_days for each in known.values()), default=0)
+
     mirrors = {}
     for data_type in data_types:
         earlier = known.get(data_type.name)
         mirrors[data_type.name] = earlier if earlier and not gains_catalogue else Mirror()
         mirrors[data_type.name].with_catalogue = with_catalogue
+        mirrors[data_type.name].full_every_days = full_every_days
     if not dry_run:
         schema.bring_up_to_date(database, say, with_catalogue=with_catalogue or bool(choice.redirects))
         if with_catalogue or choice.search is not Wish.ON_UNLESS_REFUSED:

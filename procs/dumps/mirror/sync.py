@@ -1,5 +1,6 @@
 """`sync`, round after round: each type's standing says what it lacks, and that is fetched and loaded."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 
 from db import mirror, schema
 from db.connection import Database
+from db.errors import DatabaseUnavailable, TooManyConnections
 from db.imports import standing
 from db.imports.standing import Cure, Gap, Standing
 from db.mirror import Mirror
@@ -16,8 +18,8 @@ from db.model.data_types import ALL_TYPES, DataType
 from db.model.envelopes import Scope
 from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Url
-from procs.dumps.errors import Busy, DatabaseUnfit, NoRedirects, NotYet, TooOld, TryLater
-from procs.dumps.events import Behind, Event, Failed, Finished, Notice
+from procs.dumps.errors import Busy, DatabaseUnfit, TooOld, TryLater
+from procs.dumps.events import Behind, Due, Event, Failed, Finished, Notice, Overdue
 from procs.dumps.loading.held_records import retry_refused
 from procs.dumps.loading.importing import fingerprint, identity
 from procs.dumps.loading.load import Loader
@@ -32,6 +34,7 @@ from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
 
+_LOOK_SECONDS = 5
 _RETRY_SECONDS = 300  # after a failed round, unless SYNC_INTERVAL is shorter
 
 
@@ -53,8 +56,10 @@ class Sync:
         )
         self._database = database
         self._mirrors = mirrors
+        for own in mirrors.values():
+            own.max_age_days = settings.mirror_max_age_days
         self._failures: list[Failed] = []
-        self._unfit_pause = 1
+        self._short_pause = 1
         self.reporting = Reporting([ALL_TYPES[name] for name in mirrors], say)
 
     def rounds(self, *, is_once: bool) -> Iterator[Iterator[Event]]:
@@ -62,8 +67,7 @@ class Sync:
         yield self._round(is_last=is_once)
         while not is_once:
             self._options = replace(self._options, rewrite=False, allow_older=False)  # once is what was meant
-            self._database.close()
-            time.sleep(self._pause())
+            self._rest(math.inf if self._options.limit and not self._failures else self._pause())
             yield self._round(is_last=False)
 
     def _round(self, *, is_last: bool) -> Iterator[Event]:
@@ -71,8 +75,36 @@ class Sync:
         for event in self._events(is_last=is_last):
             if isinstance(event, Failed):
                 self._failures.append(event)
+                self.reporting.note_failure(event)
             yield event
-        self._show_health()
+        self.reporting.forget_failures(None)
+        for failed in reversed(self._failures):
+            self.reporting.note_failure(failed)
+        for reporter in self.reporting.reporters.values():
+            reporter.report.loading = None
+            reporter.enter(State.IDLE)
+
+    def _rest(self, seconds: float) -> None:
+        """It keeps no connection meanwhile, and yet the page must tell what becomes of the database."""
+        end = time.monotonic() + seconds
+        while True:
+            self._database.close()
+            time.sleep(max(min(end - time.monotonic(), _LOOK_SECONDS), 0))
+            if time.monotonic() >= end:
+                return
+            try:
+                with self._database.reading(_LOOK_SECONDS) as connection:
+                    for name, reporter in self.reporting.reporters.items():
+                        with_catalogue = self._options.with_catalogue
+                        reporter.show(
+                            standing.read(connection, ALL_TYPES[name], with_catalogue=with_catalogue)
+                        )
+            except TooManyConnections:
+                pass
+            except DatabaseUnavailable as failure:
+                self.reporting.note_outage(None, str(failure))
+            else:
+                self.reporting.note_outage(None, None)
 
     def _events(self, *, is_last: bool) -> Iterator[Event]:
         """A type that someone else holds up is left until the others are done, or until the next round."""
@@ -98,24 +130,12 @@ class Sync:
         failures = [each.failure for each in self._failures]
         interval = self._settings.sync_interval
         asked = [each.seconds for each in failures if isinstance(each, TryLater)]
-        if any(isinstance(each, DatabaseUnfit) for each in failures):
-            self._unfit_pause = min(
-                self._unfit_pause * 2, _RETRY_SECONDS
-            )  # someone may be mending it right now
-            return max(min(interval, self._unfit_pause), *asked, 0)
-        self._unfit_pause = 1
+        # Someone may be mending it right now, and finding that out costs next to nothing.
+        if any(isinstance(each, DatabaseUnfit) or type(each) is TryLater for each in failures):
+            self._short_pause = min(self._short_pause * 2, _RETRY_SECONDS)
+            return max(min(interval, self._short_pause), *asked, 0)
+        self._short_pause = 1
         return max(min(interval, _RETRY_SECONDS), *asked) if asked else interval
-
-    def _show_health(self) -> None:
-        # A dump that is still being uploaded is ordinary. The alert on a mirror's age covers a stuck one.
-        failures = [each for each in self._failures if not isinstance(each.failure, NotYet | NoRedirects)]
-        for name, reporter in self.reporting.reporters.items():
-            own = [each.failure for each in failures if each.data_type in (None, ALL_TYPES[name])]
-            of_database = [str(each) for each in own if isinstance(each, DatabaseUnfit)]
-            of_server = [str(each) for each in own if not isinstance(each, DatabaseUnfit)]
-            reporter.note_outage(Dependency.DATABASE_SETUP, next(iter(of_database), None))
-            reporter.note_outage(Dependency.DUMP_SERVER, next(iter(of_server), None))
-            reporter.enter(State.IDLE)
 
 
 class _Round:
@@ -143,24 +163,29 @@ class _Round:
         steps: list[Callable[[], Iterator[Event]]] = [self._load_full_dump]
         if not self._options.dry_run and self._options.limit is None:
             steps = [
-                partial(
-                    self._for_each_type, self._retry_refused
-                ),  # it may show that a dump must be read again
+                partial(self._for_each_type, self._retry_refused),  # which may call for the dump again
                 self._load_full_dump,
                 self._finish,
                 partial(self._for_each_type, self._prune),
                 self._load_hourly_dumps,
                 partial(self._for_each_type, self._say_if_behind),
             ]
+        for data_type in self._data_types:  # for the page
+            self._standing(data_type)
+            self._context.reporting.of(data_type).enter(State.IDLE)
         for step in steps:
             try:
-                for event in step():
+                for event in self._hearing_downloads(step):
                     if isinstance(event, Failed) and isinstance(event.failure, Busy) and event.data_type:
                         self.busy.append(event.data_type)
                         self._data_types = [each for each in self._data_types if each not in self.busy]
                     yield event
             except Failure as failure:
                 yield Failed(failure)
+
+    def _hearing_downloads(self, step: Callable[[], Iterator[Event]]) -> Iterator[Event]:
+        with self._context.reporting.hearing_downloads(None):
+            yield from step()
 
     def _for_each_type(self, step: Callable[[DataType], Iterable[Event]]) -> Iterator[Event]:
         for data_type in self._data_types:
@@ -184,10 +209,14 @@ class _Round:
 
     def _load_full_dump(self) -> Iterator[Event]:
         self._latest = latest = latest_in(self._dumps, "MUSICBRAINZ_DUMPS_URL")
+        self._context.reporting.forget_failures(None, Dependency.DUMP_SERVER)
+        self._note_latest()
         types_by_reason = defaultdict(list)
         for data_type in self._data_types:
             if reason := self._why_load(data_type):
                 types_by_reason[reason].append(data_type)
+                if self._options.dry_run:
+                    yield Due(data_type, reason)
         if not types_by_reason:
             return
         for reason, data_types in types_by_reason.items():
@@ -210,11 +239,28 @@ class _Round:
             self._has_finished = True
             yield from self._loader.load(sources, self._options, self._data_types)
 
+    def _note_latest(self) -> None:
+        """A type that holds copies of another goes with it, or else neither could be pruned."""
+        has_token = bool(self._settings.metabrainz_token)
+        carried = {
+            each for each in self._data_types if has_token and self._standing(each).may_do_without_full_dump()
+        }
+        due = [each for each in self._data_types if each not in carried]
+        for data_type in self._data_types:
+            own = self._mirrors[data_type.name]
+            goes_along = data_type.copied and any(each.copied is data_type.copied for each in due)
+            is_due = data_type in due or goes_along or self._options.rewrite
+            own.latest, own.asked_at = self._latest if is_due else None, time.time()
+        if not self._options.dry_run:
+            self._save()
+            for data_type in self._data_types:
+                self._context.note_status(data_type, self._options)
+
     def _why_load(self, data_type: DataType) -> str | None:
         current = self._standing(data_type)
         if is_older(self._latest, current.newest_dump):
             return "it goes back, as --allow-older asks" if self._options.allow_older else None
-        for gap in current.gaps(self._latest):
+        for gap in current.gaps(self._mirrors[data_type.name].latest):
             if gap.cure is Cure.READ_DUMP:
                 return gap.reason
             if (
@@ -279,6 +325,7 @@ class _Round:
         newest = server.newest_packet()
         wanted: dict[int, list[DataType]] = defaultdict(list)
         repeated: set[int] = set()
+        further = [each for each in self._data_types if newest > self._mirrors[each.name].last_packet > 0]
         for data_type in self._data_types:
             new, again = self._packets_for(data_type, newest)
             repeated |= again
@@ -295,6 +342,10 @@ class _Round:
                 yield event
         for data_type, packets in search.absent.items():
             hourly.give_up_on_absent(self._mirrors[data_type.name], packets, search.latest_seen, time.time())
+        for data_type in further:
+            own = self._mirrors[data_type.name]
+            if own.awaited.keys() <= set(search.absent[data_type]):
+                own.carried_at = time.time()
         self._save()
 
     def _packets_for(self, data_type: DataType, newest: int) -> tuple[set[int], set[int]]:
@@ -333,9 +384,11 @@ class _Round:
     # The outcome.
 
     def _say_if_behind(self, data_type: DataType) -> Iterator[Event]:
-        current = self._standing(data_type)
-        if gaps := current.gaps(self._latest):
+        current = self._context.note_status(data_type, self._options)
+        if gaps := current.gaps(self._mirrors[data_type.name].latest):
             yield Behind(data_type, f"{gaps[0].reason.rstrip('.')}. {self._advice(gaps[0], current)}")
+        elif current.why_overdue:
+            yield Overdue(data_type, current.why_overdue)
 
     def _advice(self, gap: Gap, current: Standing) -> str:
         if gap.cure is Cure.READ_DUMP and is_older(self._latest, current.newest_dump):

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Callable
 from importlib.resources import files
 
 import msgspec
@@ -19,7 +20,7 @@ from procs.parent.web.metrics import Metrics
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def web_app(monitor: Monitor) -> Starlette:
+def web_app(monitor: Monitor, outcome: Callable[[], str | None] = lambda: None) -> Starlette:
     page = (files("procs.parent.web") / "page.html").read_text(encoding="utf-8")
     page_headers = _HEADERS | {"Content-Security-Policy": _policy(page)}
 
@@ -32,7 +33,7 @@ def web_app(monitor: Monitor) -> Starlette:
 
     async def progress(request: Request) -> Response:
         history = {"history": monitor.history()} if "history" in request.query_params else {}
-        return _json(monitor.progress() | history)
+        return _json(monitor.progress() | history | {"outcome": outcome()})
 
     async def live(_request: Request) -> Response:
         return _json({"status": "alive"})

@@ -28,6 +28,7 @@ _STATUS_GAUGES = {
     "import_shortfall_records": ("shortfall", "Records that the last import announced and never brought."),
     "import_vanished_records": ("vanished", "Stored entities that the last import no longer contained."),
     "dump_age_seconds": ("dump_age_seconds", "Age of the newest dump that the type has had in full."),
+    "lag_seconds": ("lag_seconds", "Time since the last of MusicBrainz's changes that the type has."),
 }
 
 _COUNTERS = {
