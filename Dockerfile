@@ -1,5 +1,5 @@
-# Any Debian image with Python 3.13 or later will do.
-ARG BASE=docker.io/library/python:3.13-slim-trixie
+# Any Debian image with Python 3.15 or later will do.
+ARG BASE=docker.io/library/python:3.15-slim-trixie
 
 FROM ${BASE} AS build
 WORKDIR /source

@@ -35,7 +35,7 @@ bench: $(READY) ## The benchmark; ARGS="--records 2000000 --seed 7"
 image: $(READY) ## Build the image with buildah and import records through it
 	$(BIN)/pytest -m extended tests/extended/test_image.py
 
-package: $(READY) ## Install from a wheel and from git, on this Python and on 3.13, and import records
+package: $(READY) ## Install from a wheel and from git, and import records
 	$(BIN)/pytest -m extended tests/extended/test_package.py
 
 cluster: $(READY) ## Kill the queue leader of a three-node RabbitMQ in mid-import
@@ -54,7 +54,7 @@ secrets: ## Generate the passwords that compose.yaml needs
 		[ -s $$file ] || $(PYTHON) -c 'import secrets; print(secrets.token_hex(16))' >$$file; chmod 644 $$file; \
 	done
 
-PIN = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+PIN = $(BIN)/uv pip compile --quiet --universal --python-version 3.15 --no-header --no-annotate pyproject.toml
 lock: $(READY) ## Pin the dependencies again
 	$(PIN) --all-extras -o requirements-dev.lock
 	$(PIN) -c requirements-dev.lock -o requirements.lock

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:  # commands that only catch these need not wait for psycopg to load
-    import psycopg
+lazy import psycopg
+lazy from psycopg import DataError
 
 
 class Outage(Exception):
@@ -123,10 +123,8 @@ _NO_CONNECTION_LEFT = re.compile("too many (connections|clients)|connection slot
 _SIZES_AND_VALUES = re.compile(r"(?<=size )\d+ |(?<=requires )\d+ |: \".*\"$", re.DOTALL)
 
 
-def classify(error: "psycopg.Error", connection_advice: dict[str, str]) -> DatabaseUnavailable:
+def classify(error: psycopg.Error, connection_advice: dict[str, str]) -> DatabaseUnavailable:
     """`connection_advice` says what to check when a failure to connect holds one of its keys."""
-    from psycopg import DataError
-
     message = error.diag.message_primary or str(error).partition("\n")[0]
     sqlstate = error.sqlstate or ""
     if sqlstate in _CONTENTION:
@@ -146,7 +144,7 @@ def classify(error: "psycopg.Error", connection_advice: dict[str, str]) -> Datab
     return kind(_with_advice(message, advice))
 
 
-def _write_failure(error: "psycopg.Error", message: str) -> WriteFailed:
+def _write_failure(error: psycopg.Error, message: str) -> WriteFailed:
     diagnosis = error.diag
     trigger_line = re.search(r"^.*\bPL/.*$", diagnosis.context or "", re.MULTILINE)
     signature = Signature(

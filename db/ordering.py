@@ -134,7 +134,7 @@ class _Age(NamedTuple):
     import_id: int
     version: DumpVersion | None
 
-    def is_before(self, other: "_Age") -> bool:
+    def is_before(self, other: _Age) -> bool:
         if self.version and other.version:
             return is_older(self.version, other.version)
         return self.import_id < other.import_id

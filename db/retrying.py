@@ -4,11 +4,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from db.errors import Contention, Outage
-
-T = TypeVar("T")
 
 _FIRST_DELAY = 0.05
 _GOOD_RUN_SECONDS = 10
@@ -31,7 +28,7 @@ class Retry:
     _alike_since: float = field(default=0.0, init=False)
     _has_told: bool = field(default=False, init=False)
 
-    def call(self, job: Callable[[], T]) -> T:
+    def call[T](self, job: Callable[[], T]) -> T:
         while True:
             started = time.monotonic()
             try:
@@ -40,7 +37,7 @@ class Retry:
                 delay = self._delay_after(failure, started)
             time.sleep(delay)
 
-    async def call_async(
+    async def call_async[T](
         self, job: Callable[[], Awaitable[T]], pause: Callable[[float], Awaitable[object]]
     ) -> T:
         """The same on an event loop. `pause` may give up by raising."""
@@ -52,7 +49,7 @@ class Retry:
                 delay = self._delay_after(failure, started)
             await pause(delay)
 
-    def _succeed(self, result: T) -> T:
+    def _succeed[T](self, result: T) -> T:
         if self._has_told:
             self.tell(None)
         return result
@@ -75,6 +72,6 @@ class Retry:
         return max(delay, failure.retry_after)
 
 
-def retrying_contention(transaction: Callable[[], T]) -> T:
+def retrying_contention[T](transaction: Callable[[], T]) -> T:
     """For a command that works beside a running service."""
     return Retry(Contention, _COMMAND_PATIENCE_SECONDS).call(transaction)

@@ -99,7 +99,7 @@ class Standing:
     """For a reader who wants the catalogue, or one who does not."""
 
     def __init__(
-        self, data_type: DataType, facts: _Facts, host: "Standing | None", *, with_catalogue: bool
+        self, data_type: DataType, facts: _Facts, host: Standing | None, *, with_catalogue: bool
     ) -> None:
         self.data_type = data_type
         self.newest_dump = facts.newest_dump  # the newest full one of which it has had any record
@@ -376,7 +376,7 @@ class Standing:
         assert self._host
         return self._lags(self._host) or self._host._lags(self)
 
-    def _lags(self, other: "Standing") -> bool:
+    def _lags(self, other: Standing) -> bool:
         loads = [each for each in self._imports if each.has_catalogue]
         last_tries = loads[:1] + [each for each in loads if not each.is_hourly][:1]
         is_half_read = any(

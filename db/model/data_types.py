@@ -71,7 +71,7 @@ class Part(StrEnum):
 class Embedding:
     """Where the lines of another type hold copies of a type's entities: see db/tables/copies.py."""
 
-    host: "DataType"
+    host: DataType
     table: ChildTable  # the host's, with a row for each copy
     column: str  # of that table, with the copy's MBID
     entities: Callable[[Any], Iterable[Any]]  # from the host's decoded line
@@ -91,14 +91,14 @@ class DataType:
     embedding: Embedding | None = None
 
     @cached_property
-    def embedded(self) -> "DataType | None":
+    def embedded(self) -> DataType | None:
         """The type of which its lines hold copies."""
         return next(
             (each for each in ALL_TYPES.values() if each.embedding and each.embedding.host is self), None
         )
 
     @property
-    def copied(self) -> "DataType | None":
+    def copied(self) -> DataType | None:
         """The type whose copies its lines make: the embedded one, or its own."""
         return self if self.embedding else self.embedded
 

@@ -26,5 +26,5 @@ def content_digest(body: bytes) -> int | None:
         return None
     try:
         return digest(encode_canonically(_decode(body)))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

@@ -118,7 +118,7 @@ class Counts(Struct):
     def handled(self) -> int:
         return self.stored + self.outdated + self.dead_lettered
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: Counts) -> Counts:
         pairs = zip(structs.astuple(self), structs.astuple(other), strict=True)
         return Counts(*map(sum, pairs))
 

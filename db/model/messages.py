@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,7 +15,6 @@ from msgspec import Meta, Struct
 from db.model.data_types import JSON_TYPES, DataType
 from db.model.envelopes import MBID_PATTERN, BadMessage, is_mbid
 
-T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 # A key that holds an MBID, any other string, or a bracket.
@@ -108,7 +107,7 @@ def record_decoder(data_type: DataType) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Record", fields, gc=False), float_hook=_number)
 
 
-def decode(decoder: msgspec.json.Decoder[T], body: bytes | memoryview) -> T:
+def decode[T](decoder: msgspec.json.Decoder[T], body: bytes | memoryview) -> T:
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
@@ -187,7 +186,7 @@ def _texts(body: bytes, errors: str = "strict") -> Iterator[tuple[str, str]]:
     document = body.decode(errors=errors)
     try:
         pending: list[tuple[str, object]] = [("", json.loads(document))]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return
     while pending:
         path, value = pending.pop()

@@ -53,7 +53,7 @@ class Listing(IntEnum):
     ENDED = 3
 
     @classmethod
-    def of(cls, has_ended: bool | None) -> "Listing":
+    def of(cls, has_ended: bool | None) -> Listing:
         """From a record's `Listings`; None if they lack the relationship."""
         return LISTING_BY_ENDED[has_ended]
 
@@ -201,7 +201,7 @@ class Listed(NamedTuple):
     digests: tuple[int | None, int | None]
 
     @classmethod
-    def by(cls, record: Record, entity: str) -> "Listed":
+    def by(cls, record: Record, entity: str) -> Listed:
         links = _in_order(link_lines([record], entity)) if record.links else b""
         listings = _in_order(listing_lines([record]))
         return cls(

@@ -30,7 +30,7 @@ class DumpVersion(Struct, frozen=True, omit_defaults=True):
             raise ValueError("not a dump's version")
 
     @classmethod
-    def from_name(cls, name: str) -> "DumpVersion | None":
+    def from_name(cls, name: str) -> DumpVersion | None:
         if hourly := _HOURLY_FOLDER.fullmatch(name):
             return cls(sequence=int(hourly[1]), is_hourly=True)
         if _FULL_FOLDER.fullmatch(name):
@@ -47,7 +47,7 @@ class DumpVersion(Struct, frozen=True, omit_defaults=True):
             return f"json-dump-{self.sequence}"
         return f"{self.made_at:{_FOLDER_FORMAT}}" if self.made_at else f"sequence {self.sequence}"
 
-    def is_older_than(self, other: "DumpVersion") -> bool:
+    def is_older_than(self, other: DumpVersion) -> bool:
         """False for the same dump, and for two that cannot be compared."""
         if self.sequence is not None and other.sequence is not None:
             if self.sequence != other.sequence:

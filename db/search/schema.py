@@ -37,7 +37,7 @@ class Wish(Enum):
     ON_UNLESS_REFUSED = auto()
 
     @classmethod
-    def of(cls, option: bool | None, *, is_default: bool = False) -> "Wish":
+    def of(cls, option: bool | None, *, is_default: bool = False) -> Wish:
         if option is None:
             return cls.ON_UNLESS_REFUSED if is_default else cls.AS_IT_IS
         return cls.ON if option else cls.OFF

@@ -170,7 +170,7 @@ def _read_data(
     try:
         with connection.transaction():
             rows = connection.execute(query, [known, array(mbids)]).fetchall()
-    except (psycopg.errors.ProgramLimitExceeded, psycopg.errors.InternalError_):
+    except psycopg.errors.ProgramLimitExceeded, psycopg.errors.InternalError_:
         if len(mbids) == 1:
             return [(mbid, None) for mbid in mbids]
         return [row for mbid in mbids for row in _read_data(connection, data_type, [mbid])]

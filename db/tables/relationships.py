@@ -34,7 +34,7 @@ class End(StrEnum):
     TARGET = "target"
 
     @property
-    def other(self) -> "End":
+    def other(self) -> End:
         return End.TARGET if self is End.SOURCE else End.SOURCE
 
     def mbid(self, key: RelationshipKey) -> str:

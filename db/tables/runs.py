@@ -7,10 +7,9 @@ some buckets of all runs are a share of the whole that fits in memory.
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
+from compression import zstd
 from itertools import accumulate, pairwise
 from typing import NamedTuple
-
-from lz4.block import compress, decompress
 
 from db.connection import Connection, one_value
 from db.model.data_types import DataType
@@ -19,8 +18,9 @@ from db.tables.bulk import array
 
 _BUCKETS = 256
 _BUCKET_STARTS = [b'["%02x' % bucket for bucket in range(_BUCKETS)]
-_SHARE_BYTES = 3 * 2**20  # compressed
+_SHARE_BYTES = 2 * 2**20  # compressed
 _RUNS_A_READ = 200
+_compressor = zstd.ZstdCompressor(level=1)
 
 
 class Share(NamedTuple):
@@ -71,17 +71,14 @@ def shares(connection: Connection, home: str, type_names: Collection[str]) -> li
 
 def read(connection: Connection, share: Share, type_names: Collection[str]) -> Iterator[list[bytes]]:
     """Its lines in their order, a few megabytes at a time. The connection is free again at once."""
-    first, last = share.buckets.start + 1, share.buckets.stop + 1
+    first, end = f"offsets[{share.buckets.start + 1}]", f"offsets[{share.buckets.stop + 1}]"
     query = f"""
-        SELECT offsets[{first}:{last}], substring(lines FROM start + 1 FOR offsets[{last}] - start)
-        FROM {home_of(share.table_name)}, LATERAL (SELECT offsets[{first}] AS start) AS own
-        WHERE table_name = %s AND data_type = ANY (%s) AND start < offsets[{last}]
+        SELECT substring(lines FROM {first} + 1 FOR {end} - {first}) FROM {home_of(share.table_name)}
+        WHERE table_name = %s AND data_type = ANY (%s) AND {first} < {end}
     """
-    parts = []
     parameters = [share.table_name, list(type_names)]
-    for offsets, buckets in connection.cursor().stream(query, parameters, binary=True, size=_RUNS_A_READ):
-        bounds = [offset - offsets[0] for offset in offsets]
-        parts += [buckets[start:end] for start, end in pairwise(bounds)]
+    rows = connection.cursor().stream(query, parameters, binary=True, size=_RUNS_A_READ)
+    parts = [part for (part,) in rows]
     if sum(map(len, parts)) > 2 * _SHARE_BYTES:
         return map(_sorted_lines, _divide(parts, share.buckets))
     return map(_sorted_lines, [parts])
@@ -91,13 +88,14 @@ def _cut(lines: list[bytes], starts: list[bytes]) -> list[bytes]:
     """A compressed part for each of these beginnings."""
     lines.sort()
     bounds = [*(bisect_left(lines, start) for start in starts), len(lines)]
-    return [compress(b"".join(lines[start:end])) if start < end else b"" for start, end in pairwise(bounds)]
+    parts = [b"".join(lines[start:end]) for start, end in pairwise(bounds)]
+    return [part and _compressor.compress(part, _compressor.FLUSH_FRAME) for part in parts]
 
 
 def _sorted_lines(parts: Iterable[bytes]) -> list[bytes]:
     lines = []
     for part in filter(None, parts):
-        lines += decompress(part).splitlines(keepends=True)
+        lines += zstd.decompress(part).splitlines(keepends=True)
     lines.sort()
     return lines
 

@@ -24,7 +24,7 @@ class Publisher:
         self._advanced = asyncio.get_running_loop().create_future()
 
     @classmethod
-    async def open(cls, broker: Broker) -> "Publisher":
+    async def open(cls, broker: Broker) -> Publisher:
         channel = await broker.channel()
         publisher = cls(channel)
         # The broker confirms a message that it routed nowhere, but returns it first.

@@ -1,4 +1,4 @@
-"""The command line: a module a command. Each imports its machinery when it runs, so `--help` is quick."""
+"""The command line: a module a command. Each imports its machinery lazily, so `--help` is quick."""
 
 import gc
 

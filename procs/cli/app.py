@@ -3,6 +3,7 @@
 import os
 import sys
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -51,8 +52,6 @@ app.add_typer(dlq.app, name="dlq")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(version("brainztableinator"))
         raise typer.Exit
 

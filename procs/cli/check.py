@@ -5,6 +5,7 @@ from typer import Exit, Option
 from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import console, print_json, styled, table
 from procs.runtime.errors import UsageError
+lazy from procs.upkeep.checks import Outcome, Result, run_checks
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -22,8 +23,6 @@ def check(
 
     Example: brainztableinator check --settings
     """
-    from procs.upkeep.checks import Outcome, Result, run_checks
-
     try:
         settings = settings_for(database)
     except UsageError as error:

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from tempfile import TemporaryDirectory
 
 from typer import Exit
 
@@ -9,9 +10,23 @@ from procs.cli.options import Json
 from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.publish import USUAL_BACKLOG, await_service
 from procs.runtime.signals import stopped_by_signals
-
-if TYPE_CHECKING:
-    from procs.runtime.settings import Settings
+lazy from db.connection import one_value
+lazy from db.model.child_tables import TRACKS
+lazy from db.model.data_types import ALL_TYPES, ARTISTS, LABELS, QUEUE_TYPES
+lazy from db.model.tables import LINKS, RELATIONSHIPS
+lazy from db.search.schema import Wish
+lazy from procs.cli.loading import load_visibly
+lazy from procs.cli.watching import watch
+lazy from procs.dumps.finding import Wanted, find_sources
+lazy from procs.dumps.options import LoadOptions
+lazy from procs.dumps.publishing.publish import publish_sources
+lazy from procs.local.daemon import free_port
+lazy from procs.local.environment import forget_other_servers
+lazy from procs.local.sample import write_sample
+lazy from procs.local.stack import running_stack
+lazy from procs.runtime.database import open_database
+lazy from procs.runtime.forking import fork_server
+lazy from procs.runtime.settings import Settings
 
 _BAND = "The Dawn Chorus"
 _ALBUM = "First Light"
@@ -63,14 +78,6 @@ def demo(as_json: Json = False) -> None:
 
     Example: brainztableinator demo
     """
-    from tempfile import TemporaryDirectory
-
-    from procs.local.daemon import free_port
-    from procs.local.environment import forget_other_servers
-    from procs.local.sample import write_sample
-    from procs.local.stack import running_stack
-    from procs.runtime.forking import fork_server
-
     forget_other_servers()
     with (
         stopped_by_signals(is_failure=True),
@@ -95,15 +102,7 @@ def demo(as_json: Json = False) -> None:
     raise Exit(0 if is_ok else 1)
 
 
-def _import_both_ways(settings: "Settings", folder: Path) -> bool:
-    from db.model.data_types import ALL_TYPES, ARTISTS, LABELS
-    from db.search.schema import Wish
-    from procs.cli.loading import load_visibly
-    from procs.cli.watching import watch
-    from procs.dumps.finding import Wanted, find_sources
-    from procs.dumps.options import LoadOptions
-    from procs.dumps.publishing.publish import publish_sources
-
+def _import_both_ways(settings: Settings, folder: Path) -> bool:
     sources = find_sources([str(folder)], Wanted(ALL_TYPES.values())).sources
     queued = [source for source in sources if source.data_type in (ARTISTS, LABELS)]
     notify("1. Artists and labels go through the queues, as the pipeline's messages do.")
@@ -115,13 +114,7 @@ def _import_both_ways(settings: "Settings", folder: Path) -> bool:
     return published.ok and is_stored and loaded.ok
 
 
-def _ask(settings: "Settings") -> dict[str, Any]:
-    from db.connection import one_value
-    from db.model.child_tables import TRACKS
-    from db.model.data_types import QUEUE_TYPES
-    from db.model.tables import LINKS, RELATIONSHIPS
-    from procs.runtime.database import open_database
-
+def _ask(settings: Settings) -> dict[str, Any]:
     tables = [*(data_type.table for data_type in QUEUE_TYPES.values()), TRACKS, RELATIONSHIPS, LINKS]
     with open_database(settings) as database, database.reading() as connection:
         rows = {str(each): one_value(connection, f"SELECT count(*) FROM {each}") for each in tables}

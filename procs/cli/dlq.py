@@ -1,6 +1,7 @@
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
+lazy import asyncio
 
 from typer import Option, Typer
 
@@ -10,9 +11,13 @@ from procs.cli.plain_help import PlainCommand
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.units import count_text, counted
-
-if TYPE_CHECKING:
-    from procs.dlq.letters import Selection
+lazy from db.model.envelopes import is_mbid
+lazy from procs.broker.headers import FIELD
+lazy from procs.dlq import browse
+lazy from procs.dlq import replay as replaying
+lazy from procs.dlq.browse import first_letters, group_by_reason, write_messages
+lazy from procs.dlq.letters import Selection
+lazy from procs.runtime.database import open_database
 
 app = Typer(
     no_args_is_help=True,
@@ -58,11 +63,6 @@ def show(
 
     Example: brainztableinator dlq show releases --reason barcode --limit 3
     """
-    import asyncio
-
-    from procs.broker.headers import FIELD
-    from procs.dlq.browse import first_letters
-
     settings, selection = load_settings(with_database=False), _selection(reason, mbid)
     if output:
         _write_messages(output, type_name, selection, limit)
@@ -108,11 +108,6 @@ def replay(
 
     Example: brainztableinator dlq replay artists --reason "check constraint" --dry-run
     """
-    import asyncio
-
-    from procs.dlq import replay as replaying
-    from procs.runtime.database import open_database
-
     settings, selection, data_types = load_settings(), _selection(reason, mbid), named_or_all(type_name)
     with open_database(settings) as database:
         results = {
@@ -147,10 +142,6 @@ def purge(
 
     Example: brainztableinator dlq purge labels --reason "not valid JSON" --yes
     """
-    import asyncio
-
-    from procs.dlq import browse
-
     settings, selection = load_settings(with_database=False), _selection(reason, mbid)
     groups, looked_at = _groups(type_name, selection)
     if _total(groups) and not yes:
@@ -167,11 +158,7 @@ def purge(
         say(f"Purged {counted(sum(purged.values()), 'dead letters')}.")
 
 
-def _write_messages(path: Path, type_name: str | None, selection: "Selection", limit: int | None) -> None:
-    import asyncio
-
-    from procs.dlq.browse import write_messages
-
+def _write_messages(path: Path, type_name: str | None, selection: Selection, limit: int | None) -> None:
     data_types = named_or_all(type_name)
     if len(data_types) > 1:
         raise UsageError("--output needs a TYPE, because a file of messages holds one")
@@ -184,10 +171,7 @@ def _write_messages(path: Path, type_name: str | None, selection: "Selection", l
     say(f"  brainztableinator publish --partial --type {name} {shlex.quote(str(path))}")
 
 
-def _selection(reason: str | None, mbid: str | None) -> "Selection":
-    from db.model.envelopes import is_mbid
-    from procs.dlq.letters import Selection
-
+def _selection(reason: str | None, mbid: str | None) -> Selection:
     if mbid is not None and not is_mbid(mbid := mbid.strip().lower()):
         raise UsageError("--mbid should be an MBID: 36 hexadecimal digits and hyphens")
     if reason is not None and not reason.strip():
@@ -195,11 +179,7 @@ def _selection(reason: str | None, mbid: str | None) -> "Selection":
     return Selection(reason, mbid)
 
 
-def _groups(type_name: str | None, selection: "Selection") -> tuple[dict[str, list[Any]], dict[str, int]]:
-    import asyncio
-
-    from procs.dlq.browse import group_by_reason
-
+def _groups(type_name: str | None, selection: Selection) -> tuple[dict[str, list[Any]], dict[str, int]]:
     settings, groups, looked_at = load_settings(with_database=False), {}, {}
     for name in (data_type.name for data_type in named_or_all(type_name)):
         groups[name], looked_at[name] = asyncio.run(group_by_reason(settings, name, selection))

@@ -21,6 +21,13 @@ from procs.cli.options import (
     settings_for,
 )
 from procs.runtime.signals import stopped_by_signals
+lazy from db.search.schema import Wish
+lazy from procs.cli.loading import load_visibly, report
+lazy from procs.cli.watching import find_and_announce
+lazy from procs.dumps.finding import Wanted
+lazy from procs.dumps.options import LoadOptions
+lazy from procs.dumps.redirects.loading import find_export
+lazy from procs.runtime.forking import fork_server
 
 WORKER_MODULE = "procs.dumps.loading.workers"
 Core = Annotated[bool, Option("--core", help="Leave the catalogue out, to save disk.")]
@@ -52,16 +59,7 @@ def load(
 
     Example: brainztableinator load ~/Downloads/20270102-001001 --database postgresql:///music
     """
-    from procs.runtime.forking import fork_server
-
     with stopped_by_signals(is_failure=True), fork_server(WORKER_MODULE):  # its imports run beside ours
-        from db.search.schema import Wish
-        from procs.cli.loading import load_visibly, report
-        from procs.cli.watching import find_and_announce
-        from procs.dumps.finding import Wanted
-        from procs.dumps.options import LoadOptions
-        from procs.dumps.redirects.loading import find_export
-
         settings, possible = (
             settings_for(database, with_database=not dry_run),
             possible_types(with_catalogue=not core),

@@ -32,6 +32,7 @@ from procs.runtime.board import Mode
 from procs.runtime.database import open_database
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import Settings
+lazy from procs.dumps.mirror.sync import Sync
 
 
 def load_visibly(
@@ -64,8 +65,6 @@ def sync_visibly(
     settings: Settings, choice: Choice, options: LoadOptions, *, keeps_on: bool, as_json: bool
 ) -> bool:
     """Returns whether all went well, unless it keeps on."""
-    from procs.dumps.mirror.sync import Sync  # httpx is slow to load
-
     if choice.full_every_days and not settings.metabrainz_token:
         raise UsageError("--full-every needs the hourly dumps: set METABRAINZ_TOKEN.")
     with open_database(settings, any_version=True) as database:

@@ -1,6 +1,6 @@
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -12,9 +12,18 @@ from procs.cli.sync import CoreOrCatalogue, FullEvery, Redirects
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.signals import stopped_by_signals
-
-if TYPE_CHECKING:
-    from procs.local.stack import Stack
+lazy from db.search.schema import Wish
+lazy from procs.cli.loading import load_visibly, report, sync_visibly
+lazy from procs.cli.watching import find_and_announce
+lazy from procs.dumps.finding import Wanted
+lazy from procs.dumps.mirror.choice import Choice
+lazy from procs.dumps.options import LoadOptions
+lazy from procs.dumps.redirects.loading import find_export
+lazy from procs.local.environment import forget_other_servers
+lazy from procs.local.stack import Stack, running_stack
+lazy from procs.runtime.database import open_database
+lazy from procs.runtime.forking import fork_server
+lazy from procs.upkeep.migrating import migrate_all
 
 
 def local(
@@ -53,9 +62,6 @@ def local(
 
     Example: brainztableinator local ~/Downloads/20270102-001001 --once
     """
-    from procs.local.environment import forget_other_servers
-    from procs.runtime.forking import fork_server
-
     if once and not (paths or sync):
         raise UsageError("--once needs a PATH to store, or --sync")
     if full_every is not None and not sync:
@@ -63,16 +69,6 @@ def local(
     forget_other_servers()  # before the fork server, whose environment is the workers'
     is_ok = True
     with stopped_by_signals(is_failure=once), fork_server(WORKER_MODULE):
-        from db.search.schema import Wish
-        from procs.cli.loading import load_visibly, report, sync_visibly
-        from procs.cli.watching import find_and_announce
-        from procs.dumps.finding import Wanted
-        from procs.dumps.options import LoadOptions
-        from procs.dumps.redirects.loading import find_export
-        from procs.local.stack import running_stack
-        from procs.runtime.database import open_database
-        from procs.upkeep.migrating import migrate_all
-
         settings, possible = load_settings(with_database=False), possible_types(with_catalogue=not core)
         chosen = named_types(types, possible)
         wish, export = Wish.of(search, is_default=not core), None
@@ -99,8 +95,6 @@ def local(
                 report(summary, options, as_json=as_json)
                 is_ok = summary.ok
             if sync:
-                from procs.dumps.mirror.choice import Choice
-
                 choice = Choice(chosen, None if core is None else not core, wish, redirects, full_every)
                 syncing = LoadOptions(limit, allow_older=allow_older, prune=True, workers=workers)
                 if once or stack.is_borrowed:
@@ -120,7 +114,7 @@ def local(
     raise Exit(0 if is_ok else 1)
 
 
-def _introduce(stack: "Stack", *, will_serve: bool) -> None:
+def _introduce(stack: Stack, *, will_serve: bool) -> None:
     if will_serve and not stack.is_borrowed:
         notify(f"Status page  {stack.settings.health_url}")
         notify(f"Log          {stack.service.log_file}")

@@ -3,17 +3,17 @@ import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import notify, print_json, printable
-
-if TYPE_CHECKING:
-    from db.connection import Database
-    from db.search.asking import Match
-    from procs.upkeep.listens import Row
+lazy from db.connection import Database
+lazy from db.search import asking
+lazy from db.search.asking import Match, require_search
+lazy from procs.runtime.database import open_database
+lazy from procs.upkeep.listens import Row, open_listens
 
 _ROWS_A_QUERY = 2000
 _ADDED_COLUMNS = ["recording_mbid", "recording_name", "recording_artist_credit", "score"]
@@ -33,10 +33,6 @@ def match(
 
     Example: brainztableinator match scrobbles.csv > matched.csv
     """
-    from db.search.asking import require_search
-    from procs.runtime.database import open_database
-    from procs.upkeep.listens import open_listens
-
     settings, results, total, matched = settings_for(database), [], 0, 0
     with open_listens(file, artist, title) as listens, open_database(settings, any_version=True) as opened:
         require_search(opened)
@@ -56,9 +52,7 @@ def match(
     notify(f"Matched {matched:,} of {total:,}.")
 
 
-def _matched(database: "Database", rows: Iterator["Row"]) -> Iterator[tuple["Row", "Match | None"]]:
-    from db.search import asking
-
+def _matched(database: Database, rows: Iterator[Row]) -> Iterator[tuple[Row, Match | None]]:
     while batch := list(islice(rows, _ROWS_A_QUERY)):
         with database.reading() as connection:
             matches = asking.match(connection, [row.listen for row in batch])

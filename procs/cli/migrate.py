@@ -4,6 +4,10 @@ from typer import Option
 
 from procs.cli.options import DatabaseUrl, Json, Search, settings_for
 from procs.cli.output import notify, print_json, say
+lazy from db import schema
+lazy from db.search.schema import Wish
+lazy from procs.runtime.database import open_database
+lazy from procs.upkeep.migrating import migrate_all
 
 
 def migrate(
@@ -16,11 +20,6 @@ def migrate(
 
     Example: POSTGRES_USERNAME=owner POSTGRES_PASSWORD_FILE=owner.txt brainztableinator migrate
     """
-    from db import schema
-    from db.search.schema import Wish
-    from procs.runtime.database import open_database
-    from procs.upkeep.migrating import migrate_all
-
     with open_database(settings_for(database), any_version=True) as opened:
         applied = migrate_all(opened, notify, Wish.of(search), adds_catalogue=catalogue)
     version = schema.CORE.latest_version

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
+lazy from psycopg import ProgrammingError
+lazy from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from db.model.data_types import QUEUE_TYPES, DataType, find_any_type
 from db.model.envelopes import Scope
@@ -76,9 +78,6 @@ def settings_for(database_url: str | None, *, with_database: bool = True) -> Set
             raise UsageError(
                 f"{error}\nOr name the database with --database postgresql://HOST/NAME."
             ) from None
-    from psycopg import ProgrammingError
-    from psycopg.conninfo import conninfo_to_dict, make_conninfo
-
     text = database_url.strip()
     try:
         if "=" not in text and "://" not in text:

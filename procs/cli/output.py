@@ -5,24 +5,19 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache
-from typing import TYPE_CHECKING
 
 import msgspec
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.units import UNKNOWN, count_text
 
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.progress import Progress
-    from rich.table import Table
-    from rich.text import Text
-
 
 @cache
-def console(*, stderr: bool = False) -> "Console":
-    from rich.console import Console
-
+def console(*, stderr: bool = False) -> Console:
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000  # a pipe gets whole lines
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False, soft_wrap=False)
 
@@ -48,16 +43,12 @@ def print_json(document: object) -> None:
     print(json.dumps(document, default=msgspec.to_builtins), flush=True)
 
 
-def styled(text: object, style: str) -> "Text":
-    from rich.text import Text
-
+def styled(text: object, style: str) -> Text:
     return Text(printable(text), style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """A heading that starts with `>` is of a column of figures."""
-    from rich.table import Table
-
     made = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         made.add_column(
@@ -68,18 +59,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     return made
 
 
-def _cell(value: object) -> "Text | str":
-    from rich.text import Text
-
+def _cell(value: object) -> Text | str:
     if isinstance(value, Text):
         return value
     return count_text(value) if isinstance(value, int) else printable(value)
 
 
-def progress_bars() -> "Progress":
+def progress_bars() -> Progress:
     """On a terminal only. Each task needs a `detail` field."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

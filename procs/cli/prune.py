@@ -1,15 +1,16 @@
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from procs.cli.options import DatabaseUrl, DryRun, Json, TypeArgument, Yes, named_or_all, settings_for
 from procs.cli.output import confirm, print_json, progress_bars, say
 from procs.runtime.units import counted
-
-if TYPE_CHECKING:
-    from db.imports.pruning import Plan
+lazy from db import schema
+lazy from db.imports import pruning
+lazy from db.imports.pruning import Plan
+lazy from procs.runtime.database import open_database
 
 _EXAMPLES = 10
 
@@ -28,10 +29,6 @@ def prune(
 
     Example: brainztableinator prune artists --yes
     """
-    from db import schema
-    from db.imports import pruning
-    from procs.runtime.database import open_database
-
     results: dict[str, dict[str, Any]] = {}
     with open_database(settings_for(database)) as opened:
         with opened.reading() as connection:
@@ -69,7 +66,7 @@ def prune(
     raise Exit(1 if any(each["refusal"] or each.get("kept") for each in results.values()) else 0)
 
 
-def _describe(plan: "Plan", examples: dict[str, str], *, as_json: bool) -> None:
+def _describe(plan: Plan, examples: dict[str, str], *, as_json: bool) -> None:
     name = plan.data_type.name
     if plan.refusal:
         say(f"{name}: refused: {plan.refusal}", "yellow", stderr=as_json)

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -17,9 +17,14 @@ from procs.cli.options import (
 )
 from procs.cli.output import complain, notify, print_json, say
 from procs.runtime.settings import Settings, load_settings
-
-if TYPE_CHECKING:
-    from procs.cli.watching import Summary
+lazy from db.model.imports import ImportState
+lazy from procs.cli.watching import Summary, find_and_announce, watch
+lazy from procs.dumps.finding import Wanted
+lazy from procs.dumps.options import ImportOptions
+lazy from procs.dumps.publishing.awaiting import wait_until_stored
+lazy from procs.dumps.publishing.publish import publish_sources
+lazy from procs.runtime.database import open_database
+lazy from procs.runtime.forking import fork_server
 
 USUAL_BACKLOG = 500_000
 PUBLISHING_MODULE = "procs.dumps.publishing.publish"
@@ -45,16 +50,9 @@ def publish(
 
     Example: brainztableinator publish ~/Downloads/20270102-001001
     """
-    from procs.runtime.forking import fork_server
-
     wait = wait and not dry_run
     settings, scope = load_settings(with_database=wait), scope_of(partial=partial, whole=whole)
     with fork_server(PUBLISHING_MODULE):  # first, so that its imports run beside ours
-        from procs.cli.watching import find_and_announce, watch
-        from procs.dumps.finding import Wanted
-        from procs.dumps.options import ImportOptions
-        from procs.dumps.publishing.publish import publish_sources
-
         sources = find_and_announce(
             paths, Wanted(QUEUE_TYPES.values(), named_types(types, QUEUE_TYPES)), settings
         )
@@ -70,12 +68,8 @@ def publish(
     raise Exit(0 if summary.ok and is_stored else 1)
 
 
-def await_service(settings: Settings, summary: "Summary") -> bool:
+def await_service(settings: Settings, summary: Summary) -> bool:
     """Returns whether every record was stored."""
-    from db.model.imports import ImportState
-    from procs.dumps.publishing.awaiting import wait_until_stored
-    from procs.runtime.database import open_database
-
     with open_database(settings, any_version=True) as database:
         wait_until_stored(database, summary.finished, notify)
     problems = []

@@ -3,12 +3,17 @@ import signal
 import sys
 from pathlib import Path
 from typing import Annotated
+lazy import asyncio
 
 from typer import Option
 
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.setting_kinds import log_level as parse_log_level
 from procs.runtime.settings import load_settings
+lazy from procs.parent.listeners import listen_for_control, listen_for_http
+lazy from procs.parent.service import serve
+lazy from procs.runtime.forking import fork_server
+lazy from procs.runtime.logs import configure_logging
 
 
 def run(
@@ -27,19 +32,11 @@ def run(
         raise UsageError(f"--log-level should be {error}") from None
     settings = load_settings(os.environ | overrides)
 
-    from procs.parent.listeners import listen_for_control, listen_for_http
-    from procs.runtime.forking import fork_server
-
     with (
         listen_for_http(settings) as http,
         listen_for_control(Path(settings.control_socket)) as control,
         fork_server("procs.consumer.preload"),  # first, so that its imports run beside ours
     ):
-        import asyncio
-
-        from procs.parent.service import serve
-        from procs.runtime.logs import configure_logging
-
         configure_logging(settings.log_level)
         if reason := asyncio.run(serve(settings, http, control)):
             raise Failure(reason)

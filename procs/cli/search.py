@@ -5,6 +5,8 @@ from typer import Argument, Exit, Option
 from db.model.data_types import ALL_TYPES
 from procs.cli.options import DatabaseUrl, Json, named_types, settings_for
 from procs.cli.output import console, notify, print_json, table
+lazy from db.search import asking
+lazy from procs.runtime.database import open_database
 
 
 def search(
@@ -22,9 +24,6 @@ def search(
 
     Example: brainztableinator search radiohead ok compu
     """
-    from db.search import asking
-    from procs.runtime.database import open_database
-
     data_types = named_types(types, ALL_TYPES)
     with open_database(settings_for(database), any_version=True) as opened:
         asking.require_search(opened)

@@ -1,17 +1,19 @@
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
+lazy from rich.console import Group, RenderableType
+lazy from rich.live import Live
 
 from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import console, moment, print_json, say, styled, table
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.units import UNKNOWN, count_text, duration_text
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+lazy from db import mirror_status
+lazy from procs.parent.web.client import ServiceUnreachable, fetch_progress
+lazy from procs.runtime.database import open_database
 
 # The four counts are those of the latest import.
 _HEADINGS = [
@@ -37,8 +39,6 @@ def status(
 
     Example: brainztableinator status --watch
     """
-    from procs.parent.web.client import fetch_progress
-
     if database is not None:
         if watch or url:
             raise UsageError("--database goes with neither --watch nor --url")
@@ -65,9 +65,6 @@ def status(
 
 def _show_mirror(database_url: str, *, as_json: bool) -> bool:
     """Returns whether it is current."""
-    from db import mirror_status
-    from procs.runtime.database import open_database
-
     with (
         open_database(settings_for(database_url), any_version=True) as database,
         database.reading() as connection,
@@ -99,9 +96,7 @@ def _show_mirror(database_url: str, *, as_json: bool) -> bool:
     return is_current
 
 
-def render(document: dict[str, Any]) -> "RenderableType":
-    from rich.console import Group
-
+def render(document: dict[str, Any]) -> RenderableType:
     unwanted = () if document["mode"] == "service" else _ONLY_OF_CONSUMERS
     headings = [each for each in _HEADINGS if each not in unwanted]
     rows = []
@@ -144,10 +139,6 @@ def _figures(entry: dict[str, Any]) -> list[str]:
 
 
 def _watch(url: str, advice: str, as_json: bool) -> None:
-    from rich.live import Live
-
-    from procs.parent.web.client import ServiceUnreachable, fetch_progress
-
     with Live(console=console(), auto_refresh=False, redirect_stdout=False) as live:
         while True:
             try:

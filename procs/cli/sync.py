@@ -18,6 +18,11 @@ from procs.cli.options import (
     settings_for,
 )
 from procs.runtime.signals import stopped_by_signals
+lazy from db.search.schema import Wish
+lazy from procs.cli.loading import sync_visibly
+lazy from procs.dumps.mirror.choice import Choice
+lazy from procs.dumps.options import LoadOptions
+lazy from procs.runtime.forking import fork_server
 
 CoreOrCatalogue = Annotated[
     bool | None, Option("--core/--catalogue", help="Leave the catalogue out, or take it. This is remembered.")
@@ -62,15 +67,8 @@ def sync(
 
     Example: brainztableinator sync --type artists --type labels --database postgresql:///music
     """
-    from procs.runtime.forking import fork_server
-
     is_ok = True
     with stopped_by_signals(is_failure=not watch), fork_server(WORKER_MODULE):
-        from db.search.schema import Wish
-        from procs.cli.loading import sync_visibly
-        from procs.dumps.mirror.choice import Choice
-        from procs.dumps.options import LoadOptions
-
         settings = settings_for(database)
         options = LoadOptions(
             limit, allow_older=allow_older, dry_run=dry_run, prune=prune, rewrite=rewrite, workers=workers

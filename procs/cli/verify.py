@@ -1,13 +1,15 @@
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from procs.cli.options import DatabaseUrl, Json, TypeArgument, named_or_all, settings_for
 from procs.cli.output import console, print_json, progress_bars, say, table
 from procs.runtime.units import counted
-
-if TYPE_CHECKING:
-    from db.verify import Page
+lazy from db.orphans import conditions
+lazy from db.schema import stored_types
+lazy from db.verify import Page, count_rows
+lazy from procs.runtime.database import open_database
+lazy from procs.upkeep.verifying import require_merged, verify_all
 
 _KINDS = ("columns", "links", "relationships", "unreadable", "damaged")
 _EXAMPLES = 3
@@ -26,12 +28,6 @@ def verify(
 
     Example: brainztableinator verify --repair
     """
-    from db.orphans import conditions
-    from db.schema import stored_types
-    from db.verify import count_rows
-    from procs.runtime.database import open_database
-    from procs.upkeep.verifying import require_merged, verify_all
-
     settings = settings_for(database)
     with open_database(settings) as opened:
         with opened.reading() as connection:
@@ -77,7 +73,7 @@ def verify(
     raise Exit(0 if exact else 1)
 
 
-def _add(entry: dict[str, Any], page: "Page") -> None:
+def _add(entry: dict[str, Any], page: Page) -> None:
     entry["checked"] += page.checked
     for kind, mbids in page.differences.items():
         if mbids:

@@ -4,7 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from rich.progress import TaskID
 
 from procs.cli.output import complain, notify, printable, progress_bars
 from procs.dumps.events import (
@@ -25,9 +27,6 @@ from procs.runtime.board import Progress
 from procs.runtime.errors import Failure
 from procs.runtime.settings import Settings
 from procs.runtime.units import counted, duration_text
-
-if TYPE_CHECKING:
-    from rich.progress import TaskID
 
 _LINE_SECONDS = 10
 _MOST_LINES_SHOWN = 100
@@ -86,7 +85,7 @@ def watch(events: Iterable[Event]) -> Summary:
 
 @dataclass
 class _Bar:
-    task: "TaskID"
+    task: TaskID
     started: float
     last_line_at: float
 

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from db import filling, lease, schema
 from db.connection import Connection
@@ -24,7 +23,6 @@ from procs.runtime.reporter import Reporter
 from procs.runtime.settings import Settings
 from procs.runtime.waiting import wait_for_event
 
-T = TypeVar("T")
 OnFailure = Callable[[], Awaitable[None]] | None
 
 _LOOK_SECONDS = 10
@@ -58,7 +56,7 @@ class Storage:
         """For a load. But a consumer that has died has left its queue to empty first."""
         return self.holder.is_wanted_by_load and self.holder.kind is not HolderKind.CONSUMER
 
-    async def retrying(self, job: Callable[[], T], on_failure: OnFailure = None) -> T:
+    async def retrying[T](self, job: Callable[[], T], on_failure: OnFailure = None) -> T:
         """Try until the database lets it through. Never by requeueing, which counts against a message."""
 
         async def attempt() -> T:
@@ -78,15 +76,15 @@ class Storage:
         self._reporter.reached(Dependency.DATABASE)
         return result
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run[T](self, job: Callable[[], T]) -> T:
         """One try."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, job)
 
-    async def write(self, statements: Callable[[Connection], T]) -> T:
+    async def write[T](self, statements: Callable[[Connection], T]) -> T:
         """A transaction of our own bookkeeping, as the holder of the lease."""
         return await self.retrying(partial(self.write_now, statements))
 
-    def write_now(self, statements: Callable[[Connection], T]) -> T:
+    def write_now[T](self, statements: Callable[[Connection], T]) -> T:
         with self.lease.writing(self.database, is_chore=True, locks_tables=False) as connection:
             return statements(connection)
 
@@ -124,7 +122,7 @@ class Storage:
         await self.run(self.pool.close)
         self._reporter.report.connected_to.discard(Dependency.DATABASE)
 
-    def _run(self, job: Callable[[], T]) -> T:
+    def _run[T](self, job: Callable[[], T]) -> T:
         report = self._reporter.report
         report.database_busy_since = time.monotonic()
         try:

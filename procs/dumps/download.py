@@ -16,7 +16,7 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from importlib.metadata import version
 from itertools import chain
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import httpx
@@ -29,8 +29,6 @@ from procs.dumps.events import download_listener
 from procs.dumps.proxies import proxy_for, proxy_variable
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
-
-T = TypeVar("T")
 
 _GONE = (404, 410)
 _NO_HEAD = (403, 405, 501)  # the first is from an address that is signed for GET alone
@@ -66,17 +64,17 @@ class Head(NamedTuple):
 class Url:
     address: str = field(repr=False)  # it may hold a token
     timeout: float
-    pace: "Pace | None" = None
+    pace: Pace | None = None
 
     def __str__(self) -> str:
         return without_secrets(self.address)
 
-    def __truediv__(self, name: str) -> "Url":
+    def __truediv__(self, name: str) -> Url:
         path, mark, query = self.address.partition("?")
         return replace(self, address=f"{path.rstrip('/')}/{name}{mark}{query}")
 
     @property
-    def parent(self) -> "Url":
+    def parent(self) -> Url:
         path, mark, query = self.address.partition("?")
         return replace(self, address=f"{path.rstrip('/').rpartition('/')[0]}{mark}{query}")
 
@@ -366,7 +364,7 @@ def _require_success(url: Url, response: httpx.Response) -> None:
         raise Failure(f"{url}: the server answers {status}{_through_proxy(url)}.")
 
 
-def _retrying(url: Url, job: Callable[[], T], patience: float) -> T:
+def _retrying[T](url: Url, job: Callable[[], T], patience: float) -> T:
     def attempt() -> T:
         try:
             return job()

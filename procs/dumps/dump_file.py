@@ -257,7 +257,7 @@ def opened(
 def as_bad_file(source: object) -> Iterator[None]:
     try:
         yield
-    except (EOFError, tarfile.ReadError):
+    except EOFError, tarfile.ReadError:
         raise BadFile(f"{source} is truncated or corrupt: download it again") from None
     except (lzma.LZMAError, zlib.error, tarfile.TarError) as error:
         raise BadFile(f"{source} is corrupt ({error}): download it again") from None

@@ -11,7 +11,7 @@ class WrongChecksum(BadFile):
     """It is not the file that it should be, so not even its version can be believed."""
 
     @classmethod
-    def of(cls, file: object) -> "WrongChecksum":
+    def of(cls, file: object) -> WrongChecksum:
         return cls(f"{file} has another checksum than SHA256SUMS lists: download it again")
 
 

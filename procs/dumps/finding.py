@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from db.model.data_types import DataType
 from db.model.versions import DumpVersion
@@ -14,9 +13,8 @@ from procs.dumps.errors import BadFile
 from procs.dumps.sources import Descriptor, File, Source, parse_checksums, type_named_by, version_named_by
 from procs.runtime.errors import UsageError
 from procs.runtime.setting_kinds import web_address
-
-if TYPE_CHECKING:
-    from procs.dumps.download import Url
+lazy from procs.dumps.download import Url
+lazy from procs.dumps.remote import RemoteFolder
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 _CHECKSUM_FILES = ("sha256sums", "sha256sums.txt")
@@ -89,9 +87,7 @@ def is_address(text: str) -> bool:
     return bool(re.match("https?://", text, re.IGNORECASE))
 
 
-def url_named(address: str, timeout: float) -> "Url":
-    from procs.dumps.download import Url  # httpx is slow to load
-
+def url_named(address: str, timeout: float) -> Url:
     try:
         web_address(address.partition("?")[0])
     except ValueError:
@@ -109,8 +105,6 @@ def pipe_named(text: str) -> Descriptor:
 
 def _find_remote(address: str, wanted: Wanted, timeout: float, *, is_alone: bool) -> list[Source]:
     """For the address of a file, or of a dump's folder."""
-    from procs.dumps.remote import RemoteFolder
-
     url = url_named(address, timeout)
     if DumpVersion.from_name(url.name) or address.partition("?")[0].endswith("/"):
         folder = RemoteFolder(url)

@@ -218,7 +218,7 @@ class Parser:
     first_bad_lines: list[BadLine] = field(default_factory=list)  # those before any good one
 
     @classmethod
-    def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> "Parser":
+    def for_source(cls, source: Source, *, with_catalogue: bool = False, validates: bool = False) -> Parser:
         data_type = source.data_type
         file_name = source.location.name.lower().replace("_", "-")
         is_plural = data_type.name in file_name  # as the names of files of messages are

@@ -126,7 +126,7 @@ class _Running(NamedTuple):
     position: int  # in the file
     follows_on: bool  # its lines come after those of the task before it
     block: DataBlock | None
-    ends_at: "_LineStart | None"  # for whole lines
+    ends_at: _LineStart | None  # for whole lines
     checkpoint: Checkpoint | None  # for split lines: the one that waits for them
 
 

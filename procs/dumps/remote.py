@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 from db.model.data_types import AREAS, EVENTS, INSTRUMENTS, PLACES, SERIES, DataType
 from db.model.versions import DumpVersion
@@ -12,8 +11,6 @@ from procs.dumps.errors import AccessRefused, NotFound, NotYet
 from procs.dumps.redirects.export import Export
 from procs.dumps.sources import Source, parse_checksums, version_named_by
 from procs.runtime.errors import Failure, UsageError
-
-T = TypeVar("T")
 
 _SMALLEST_FIRST = (INSTRUMENTS, SERIES, PLACES, AREAS, EVENTS)
 
@@ -68,7 +65,7 @@ def latest_in(folder: Url, variable: str) -> DumpVersion:
     return latest
 
 
-def once_uploaded(version: DumpVersion, fetch: Callable[[], T]) -> T:
+def once_uploaded[T](version: DumpVersion, fetch: Callable[[], T]) -> T:
     try:
         return fetch()
     except (NotFound, UsageError) as failure:

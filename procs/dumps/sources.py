@@ -119,7 +119,7 @@ class Source:
     text_size: int | None = None  # unpacked, if that is known
     identity: str | None = None  # the same only for the same content; None for a pipe
     stamp: str | None = None  # a server's sign of which upload a download is
-    small_siblings: tuple["Source", ...] = ()  # other archives of its dump, which show its format
+    small_siblings: tuple[Source, ...] = ()  # other archives of its dump, which show its format
     failure: Failure | None = None  # if it has been tried already, and could not be read
 
     def __str__(self) -> str:
@@ -147,7 +147,7 @@ class ImportFiles:
         sizes = [source.size for source in self.sources]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def is_older_than(self, other: "ImportFiles") -> bool:
+    def is_older_than(self, other: ImportFiles) -> bool:
         return is_older(self.version, other.version)
 
 

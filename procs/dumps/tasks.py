@@ -57,7 +57,7 @@ class Result:
     def good_records(self) -> int:
         return self.records - len(self.bad_lines)
 
-    def add(self, part: "Result") -> None:
+    def add(self, part: Result) -> None:
         """For a task that is done in parts."""
         self.parser = replace(part.parser, lines=self.parser.lines)
         self.records += part.records

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import IO
 from zlib import crc32
 
+lazy from imagecodecs import LzmaError, lzma_decode  # it has liblzma 5.8
+
 from db.model.imports import BlockPlace
 from procs.dumps.errors import Unreadable
 
@@ -48,8 +50,6 @@ class Block:
             buffer[: self.size] = self.data
             return
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it loads numpy, which would start one a core
-        from imagecodecs import LzmaError, lzma_decode  # it has liblzma 5.8, and is slow to load
-
         # With a byte to spare it goes on past the content, and so compares the checksum.
         buffer.extend(bytes(max(self.size + 1 - len(buffer), 0)))
         try:

@@ -52,7 +52,7 @@ class Servers:
         psql = shlex.join([str(self.postgres.bin / "psql"), *login])
         return f"PGPASSFILE={shlex.quote(str(self.folder / 'pgpass'))} {psql}"
 
-    def __enter__(self) -> "Servers":
+    def __enter__(self) -> Servers:
         with ExitStack() as stack:
             stack.enter_context(self.claimed())
             stack.enter_context(self.started())

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+lazy from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
 from procs.runtime.settings import Settings
 
 _PROGRAM = "brainztableinator"
@@ -20,7 +22,7 @@ class Commands:
     supervisorctl: str = "supervisorctl"
 
     @classmethod
-    def of(cls, settings: Settings) -> "Commands":
+    def of(cls, settings: Settings) -> Commands:
         program = _installed(_PROGRAM)
         if settings.local_folder:
             program = f". {shlex.quote(f'{settings.local_folder}/settings.sh')} && {program}"
@@ -46,8 +48,6 @@ def _installed(name: str) -> str:
 def _database_option(settings: Settings) -> str:
     if settings.database_url is None:
         return ""
-    from psycopg.conninfo import conninfo_to_dict, make_conninfo
-
     given = conninfo_to_dict(settings.database_url)
     harmless = {name: given[name] for name in ("service", "host", "port", "user", "dbname") if name in given}
     return f" --database {shlex.quote(make_conninfo('', **harmless))}"

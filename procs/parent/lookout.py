@@ -63,7 +63,7 @@ def _try_database(settings: Settings) -> _Outcome:
         try:
             with database.reading(CONNECT_SECONDS) as connection:
                 return _Outcome(_look(connection))
-        except (DatabaseUnavailable, IncompatibleDatabase):
+        except DatabaseUnavailable, IncompatibleDatabase:
             return _Outcome({})  # the consumers say what is wrong with the schema
 
 

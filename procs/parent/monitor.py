@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -16,10 +16,8 @@ from procs.parent.observation import Observation, Pace
 from procs.parent.status import Status, describe, overall, remarks
 from procs.runtime.board import Dependency, Mode, Report, State
 from procs.runtime.settings import Settings
-
-if TYPE_CHECKING:  # a load has no children, and need not wait for their code
-    from db.imports.standing import Standing
-    from procs.parent.child import Child
+lazy from db.imports.standing import Standing
+lazy from procs.parent.child import Child
 
 _CONSUMER_FIELDS = ("state", "pid", "restarts", "heartbeat_age", "memory_bytes", "cpu_percent")
 _SUMMED_FIELDS = (
@@ -61,7 +59,7 @@ class _Usage(NamedTuple):
 class Look(NamedTuple):
     """What the parent itself has read of a type."""
 
-    standing: "Standing"
+    standing: Standing
     is_being_loaded: bool
 
 
@@ -71,7 +69,7 @@ class Monitor:
         settings: Settings,
         mode: Mode,
         reports: Mapping[str, Callable[[], Report]],
-        children: Mapping[str, "Child"],
+        children: Mapping[str, Child],
     ) -> None:
         self._mode = mode
         self._commands = Commands.of(settings)

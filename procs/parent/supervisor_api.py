@@ -68,7 +68,7 @@ class SupervisorApi:
                 return Response("too large for an XML-RPC call", 413, {"Connection": "close"})
         try:
             arguments, method = loads(call)
-        except (Error, ExpatError, ValueError, TypeError):
+        except Error, ExpatError, ValueError, TypeError:
             return Response("not an XML-RPC call", 400)
         try:
             body = dumps((await self._call(method or "", arguments),), methodresponse=True)

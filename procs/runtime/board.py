@@ -10,7 +10,6 @@ import time
 from bisect import bisect_left
 from enum import StrEnum
 from multiprocessing.sharedctypes import RawArray, RawValue
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct, field, structs
@@ -19,9 +18,7 @@ from xxhash import xxh3_64_intdigest
 from db.model.envelopes import Counts
 from db.model.imports import Import
 from db.model.versions import DumpVersion
-
-if TYPE_CHECKING:
-    from db.imports.standing import Standing
+lazy from db.imports.standing import Standing
 
 WRITE_SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 _MOST_REFUSALS = 12
@@ -124,7 +121,7 @@ class Tally(Struct):
     lost_connections: int = 0  # to the broker
     last_loss: str | None = None  # and why
 
-    def show(self, standing: "Standing") -> None:
+    def show(self, standing: Standing) -> None:
         self.imports = standing.recent
         self.dump, self.as_of = standing.dump, standing.as_of
         self.why_behind, self.why_overdue = standing.why_behind, standing.why_overdue

@@ -69,7 +69,7 @@ def _die_with_thread(death: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
-def side_by_side(work: Callable[[Job, Emit], None], jobs: Iterable[Job]) -> Iterator[Any]:
+def side_by_side[Job](work: Callable[[Job, Emit], None], jobs: Iterable[Job]) -> Iterator[Any]:
     """Run each job in a process of the fork server. Yields what they emit, and any Failure that ends one."""
     running = {}
     with ExitStack() as cleanup:
@@ -91,7 +91,7 @@ def side_by_side(work: Callable[[Job, Emit], None], jobs: Iterable[Job]) -> Iter
                         yield Failure(f"A worker ended with status {process.exitcode}: out of memory?")
 
 
-def _work(work: Callable[[Job, Emit], None], job: Job, sink: Connection) -> None:
+def _work[Job](work: Callable[[Job, Emit], None], job: Job, sink: Connection) -> None:
     become_worker()
     try:
         work(job, sink.send)

@@ -6,15 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from db.model.data_types import QUEUE_TYPES
 from db.model.versions import USUAL_MAX_AGE_DAYS
 from procs.runtime import setting_kinds as kinds
 from procs.runtime.errors import UsageError
 from procs.runtime.setting_kinds import Server
-
-T = TypeVar("T")
 
 _FROM_FILES = ("_USERNAME", "_PASSWORD", "_TOKEN")
 LOCAL_FOLDER_VARIABLE = "BRAINZTABLEINATOR_LOCAL"  # set by `local`, and in the settings.sh that it writes
@@ -26,7 +24,7 @@ class DatabaseNotNamed(UsageError):
     """A setting that says which database to use is missing, perhaps among other problems."""
 
 
-def _setting(default: T, parse: Callable[[str], T], required_as: str = "", *, secret: bool = False) -> T:
+def _setting[T](default: T, parse: Callable[[str], T], required_as: str = "", *, secret: bool = False) -> T:
     return field(default=default, repr=not secret, metadata={"parse": parse, "required_as": required_as})
 
 

@@ -5,9 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 async def wait_for_event(event: asyncio.Event, timeout: float | None) -> bool:
@@ -17,7 +15,7 @@ async def wait_for_event(event: asyncio.Event, timeout: float | None) -> bool:
     return event.is_set()
 
 
-async def in_daemon_thread(job: Callable[[], T]) -> T:
+async def in_daemon_thread[T](job: Callable[[], T]) -> T:
     """Unlike `asyncio.to_thread`, it does not keep the process from ending."""
     outcome: Future[T] = Future()
 

@@ -11,6 +11,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import islice
 
 from tests.benchmarks.loads import dumps, measure, time_queries
 from tests.benchmarks.meter import settle
@@ -116,22 +117,25 @@ def _write_tar(file, members, copies):
         count = copies if member.name.startswith("mbdump/") else 1
         member.size = (len(content) + 1) * count - 1
         file.write(member.tobuf(tarfile.GNU_FORMAT))
-        for number in range(count):
+        for number, copy in enumerate(islice(_under_other_mbids(content), count)):
             file.write(b"\n" * bool(number))
-            file.write(_under_other_mbids(content, number))
+            file.write(copy)
         file.write(bytes(-member.size % tarfile.BLOCKSIZE))
     file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _under_other_mbids(content, number):
-    """Every synthetic MBID has `-4` and `-a` in it. The only other text with either has `-ar`."""
-    high, low = divmod(number, 16)
-    if high:  # first, because the other step can make an `-a`
-        other = b"-%c" % _HEX[(10 + high) % 16]
-        content = content.replace(b"-ar", b"-\0r").replace(b"-a", other).replace(b"-\0", b"-a")
-    if low:
-        content = content.replace(b"-4", b"-%c" % _HEX[(4 + low) % 16])
-    return content
+def _under_other_mbids(content):
+    """Every synthetic MBID has `-4` and `-a` in it. So have some keys and coordinates, which must stay."""
+    for high in _HEX[10:] + _HEX[:10]:
+        changed = _replace(content, b"-a", b"-%c" % high, but_in=b"-ar")
+        for low in _HEX[4:] + _HEX[:4]:
+            yield _replace(changed, b"-4", b"-%c" % low, but_in=b":-4")
+
+
+def _replace(content, old, new, but_in):
+    if old == new:
+        return content
+    return but_in.join([part.replace(old, new) for part in content.split(but_in)])
 
 
 def _write_hub(folder, name, sequence):

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -69,11 +68,12 @@ def _write(folder, options, number):
 
 def measure(site, *command):
     wal, started, peak = site.value(WAL), time.monotonic(), 0
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = psutil.Popen(list(map(str, command)), env=site.environment, **silent)
+    log = site.folder / "measured.log"
+    with log.open("wb") as output:
+        process = psutil.Popen(list(map(str, command)), env=site.environment, stdout=output, stderr=output)
     while True:
         with suppress(psutil.TimeoutExpired):
-            assert process.wait(_SAMPLE_SECONDS) == 0, command[:3]
+            assert process.wait(_SAMPLE_SECONDS) == 0, log.read_text()[-3000:]
             seconds = time.monotonic() - started
             return {"seconds": seconds, "peak MB": peak, "WAL MB": float(site.value(WAL) - wal) / 1e6}
         with suppress(psutil.Error):

@@ -1,5 +1,6 @@
 """The Dockerfile and compose.yaml, as far as they can be run without a container engine."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import psutil
 import pytest
 
+from procs.local.install import install_packages
 from procs.local.sample import write_sample
 from tests.support.needs import need, program
 from tests.support.site import ROOT
@@ -35,19 +37,21 @@ def buildah(tmp_path):
     shutil.rmtree(tmp_path / "images")
 
 
-def make_base_image(buildah):
-    """Debian 13, whose Python is 3.13, so that no registry is needed."""
+def make_base_image(buildah, prefix):
+    """Debian 13 with conda-forge's Python, so that no registry is needed."""
     container = buildah("from", "scratch")
     root = buildah("mount", container)
-    packages = "--include=python3,python3-venv,ca-certificates"
+    packages = "--include=ca-certificates"
     subprocess.run([program("debootstrap"), "--variant=minbase", packages, "trixie", root], check=True)
     shutil.copy(f"/{CERTIFICATES}", f"{root}/{CERTIFICATES}")
-    buildah("config", "--env", "PATH=/usr/sbin:/usr/bin", container)
+    asyncio.run(install_packages(["python 3.15.*"], prefix, prefix.with_name("downloads")))
+    shutil.copytree(prefix, f"{root}/opt/python", symlinks=True)
+    buildah("config", "--env", "PATH=/opt/python/bin:/usr/sbin:/usr/bin", container)
     buildah("commit", "--quiet", "--rm", "--format=docker", container, "base")
 
 
 def test_the_image_imports_records_as_any_user_on_a_read_only_root(site, buildah, tmp_path):
-    make_base_image(buildah)
+    make_base_image(buildah, tmp_path / "python")
     buildah(
         "build",
         "--isolation=chroot",
@@ -92,7 +96,7 @@ def test_the_image_imports_records_as_any_user_on_a_read_only_root(site, buildah
         assert (
             json.loads(buildah(*inside, "sh", "-c", image["Healthcheck"]["Test"][1]))["status"] == "healthy"
         )
-        assert buildah(*inside, "python3", "--version") >= "Python 3.13"
+        assert buildah(*inside, "python3", "--version") >= "Python 3.15"
         assert site.count("relationships") == 20
     finally:
         parent.terminate()

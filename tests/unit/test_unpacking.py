@@ -30,7 +30,7 @@ def in_buffer(block):
 def unpacked(packed, unpack):
     try:
         return b"".join(unpack(block) for block in blocks(HashingReader(io.BytesIO(packed))))
-    except (EOFError, lzma.LZMAError, zlib.error):
+    except EOFError, lzma.LZMAError, zlib.error:
         return None
 
 

@@ -29,7 +29,7 @@ class Capacity(NamedTuple):
     def connections(self) -> int:
         return self.workers + self.types_at_once + 1
 
-    def within(self, connections: int) -> "Capacity":
+    def within(self, connections: int) -> Capacity:
         types_at_once = self.types_at_once if connections >= 5 else 1
         return Capacity(max(min(self.workers, connections - types_at_once - 1), 1), types_at_once)
 

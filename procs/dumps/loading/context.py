@@ -5,7 +5,6 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from db import copies, filling, indexes, mirror_status
 from db.connection import Connection, Database
@@ -29,8 +28,6 @@ from procs.runtime.board import Dependency
 from procs.runtime.database import announce_search
 from procs.runtime.errors import Failure
 
-T = TypeVar("T")
-
 _LOCK_PATIENCE_SECONDS = 2
 
 
@@ -43,14 +40,14 @@ class Context:
     leases: Leases
     reporting: Reporting
 
-    def read(self, query: Callable[[Connection], T], data_type: DataType | None = None) -> T:
+    def read[T](self, query: Callable[[Connection], T], data_type: DataType | None = None) -> T:
         def transaction() -> T:
             with self.database.reading() as connection:
                 return query(connection)
 
         return self.reporting.retrying(transaction, data_type)
 
-    def write(self, statements: Callable[[Connection], T], data_type: DataType | None = None) -> T:
+    def write[T](self, statements: Callable[[Connection], T], data_type: DataType | None = None) -> T:
         def transaction() -> T:
             with self.database.writing(is_chore=True) as connection:
                 return statements(connection)

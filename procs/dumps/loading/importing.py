@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 from msgspec import structs
@@ -38,8 +37,6 @@ from procs.dumps.sources import File, ImportFiles, Source
 from procs.dumps.tasks import Result, Task
 from procs.runtime.board import State
 from procs.runtime.errors import Failure
-
-T = TypeVar("T")
 
 _MOST_EXAMPLES = 10
 _CHECKPOINT_SECONDS = 1
@@ -335,5 +332,5 @@ class Importer:
     def _standing(self) -> Standing:
         return self._context.standing(self._data_type, with_catalogue=self._options.with_catalogue)
 
-    def _retrying(self, job: Callable[[], T]) -> T:
+    def _retrying[T](self, job: Callable[[], T]) -> T:
         return self._context.reporting.retrying(job, self._data_type)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
@@ -17,12 +16,10 @@ from procs.dumps.tasks import Result
 from procs.runtime.board import Dependency, Progress
 from procs.runtime.reporter import Reporter
 
-T = TypeVar("T")
-
 _OF_FAILURES = (Dependency.DUMP_SERVER, Dependency.DUMP, Dependency.DATABASE_SETUP)
 
 
-def retrying(job: Callable[[], T], tell: Callable[[str | None], None]) -> T:
+def retrying[T](job: Callable[[], T], tell: Callable[[str | None], None]) -> T:
     """`Replaced` is waited out too: a load gets its type back when the other writer is done."""
     try:
         return Retry((DatabaseUnavailable, Replaced), tell=tell).call(job)
@@ -83,10 +80,10 @@ class Reporting:
             for dependency in only or _OF_FAILURES:
                 reporter.reached(dependency)
 
-    def retrying(self, job: Callable[[], T], data_type: DataType | None = None) -> T:
+    def retrying[T](self, job: Callable[[], T], data_type: DataType | None = None) -> T:
         return retrying(job, partial(self.note_outage, data_type))
 
-    def holding_on(self, job: Callable[[], T]) -> T:
+    def holding_on[T](self, job: Callable[[], T]) -> T:
         """Even if only a person can mend what is wrong."""
         return Retry(DatabaseUnavailable, waits_for_person=True, tell=partial(self.note_outage, None)).call(
             job

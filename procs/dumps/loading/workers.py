@@ -196,7 +196,7 @@ class _Process:
             pipe.send(work)
             while isinstance(answer := pipe.recv(), _OutageNews):
                 self._reporting.note_outage(work.data_type, answer.reason)
-        except (EOFError, OSError, MemoryError):
+        except EOFError, OSError, MemoryError:
             with self._starting:
                 self._kill()
             self.hang_up()

@@ -45,7 +45,7 @@ class HourlyDumps:
             raise Failure(
                 f"MetaBrainz refuses the token in {self._token_variable}: copy it from your profile page."
             ) from None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise Failure(f"{url} does not name a packet: check METABRAINZ_API_URL.") from None
         return int(number)
 

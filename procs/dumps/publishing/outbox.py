@@ -55,7 +55,7 @@ class Outbox:
         self._largest = LARGEST_BODY
         self._room = 0  # messages that we may send before looking at the backlog again
 
-    async def __aenter__(self) -> "Outbox":
+    async def __aenter__(self) -> Outbox:
         try:
             await self._connect()
         except BaseException:

@@ -20,6 +20,8 @@ from procs.runtime.board import Progress
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.settings import Settings
 from procs.runtime.units import size_text
+lazy from procs.dumps.download import Url
+lazy from procs.dumps.remote import RemoteFolder, latest_in, once_uploaded
 
 _BAD_DOWNLOAD_SECONDS = 24 * 3600
 
@@ -33,8 +35,6 @@ def find_export(paths: Sequence[str], download_timeout: float) -> tuple[Export, 
     [text] = named
     others = [each for each in paths if each != text or holds_dump(Path(each))]
     if is_address(text):
-        from procs.dumps.remote import RemoteFolder  # httpx is slow to load
-
         url = url_named(text, download_timeout)
         url = url / FILE_NAME if DumpVersion.from_name(url.name) else url
         return RemoteFolder(url.parent, needs_checksums=False).export(url), others
@@ -66,9 +66,6 @@ def _export_in(folder: Path) -> Path | None:
 
 
 def _sync(context: Context, settings: Settings, options: LoadOptions) -> Iterator[Event]:
-    from procs.dumps.download import Url
-    from procs.dumps.remote import RemoteFolder, latest_in, once_uploaded
-
     exports = Url(settings.musicbrainz_export_url, settings.download_timeout)
     latest = latest_in(exports, "MUSICBRAINZ_EXPORT_URL")
     stored = context.read(redirects.read)

@@ -16,6 +16,9 @@ from procs.runtime.board import Mode
 from procs.runtime.errors import UsageError
 from procs.runtime.reporter import Reporter
 from procs.runtime.settings import Settings
+lazy from procs.parent.monitor import Monitor
+lazy from procs.parent.web.app import web_app
+lazy from procs.parent.web.server import HttpServer
 
 _LINGER_SECONDS = 2  # the page asks every second
 
@@ -75,10 +78,6 @@ def _serve(run: Callable[[socket.socket], Coroutine[None, None, None]], listener
 async def _run_server(
     settings: Settings, mode: Mode, reporters: Mapping[str, Reporter], page: Page, listener: socket.socket
 ) -> None:
-    from procs.parent.monitor import Monitor
-    from procs.parent.web.app import web_app
-    from procs.parent.web.server import HttpServer
-
     # Once the listener is shut down, accepting fails, and that is how this thread ends.
     finished = asyncio.Event()
     asyncio.get_running_loop().set_exception_handler(lambda *_: finished.set())
