@@ -57,7 +57,7 @@ def search(connection: Connection, text: str, data_types: Collection[DataType], 
         SELECT entity_type, mbid, name, artist_credit, disambiguation, round(score::numeric, 3)
         FROM {SCHEMA}.search(%s, %s::text[], %s::integer)
         """,
-        [_sendable(text), kinds, limit],
+        [_sendable(text), kinds, min(limit, 2**31 - 1)],
     )
     return [Hit(*row) for row in rows]
 

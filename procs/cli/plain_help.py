@@ -1,4 +1,4 @@
-"""Help without the Python types that Typer puts beside each argument."""
+"""Help without the Python types and the ranges that Typer puts beside each argument."""
 
 import re
 from typing import Any
@@ -8,4 +8,5 @@ from typer.core import TyperCommand
 
 class PlainCommand(TyperCommand):
     def get_help(self, ctx: Any) -> str:
-        return re.sub(r"<[\w\[\]]+>", lambda found: " " * len(found[0]), super().get_help(ctx))
+        text = re.sub(r"<[\w\[\]]+>", lambda found: " " * len(found[0]), super().get_help(ctx))
+        return re.sub(r"\s+\[[\d<=]*x[<>]=\d+\]|;\s+x>=\d+", "", text)

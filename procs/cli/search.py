@@ -16,7 +16,7 @@ def search(
     types: Annotated[
         list[str] | None, Option("--type", metavar="TYPE", help="Only this type; may be repeated.")
     ] = None,
-    limit: Annotated[int, Option(min=1, max=100_000, metavar="N", help="Show at most N.")] = 10,
+    limit: Annotated[int, Option(min=1, metavar="N", help="Show at most N.")] = 10,
     database: DatabaseUrl = None,
     as_json: Json = False,
 ) -> None:

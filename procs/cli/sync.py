@@ -35,7 +35,6 @@ FullEvery = Annotated[
     int | None,
     Option(
         min=0,
-        max=3650,
         metavar="DAYS",
         help="Take a full dump only so often, and hourly ones between. This is remembered, and 0 undoes it.",
     ),

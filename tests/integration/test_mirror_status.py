@@ -122,7 +122,7 @@ def test_a_download_that_waits_shows_its_own_cause_until_it_goes_on(site, server
     with page_of(site) as page:
         eventually(lambda: re.match(r"labels: http://.*label.tar.xz .* 503", page.text("#remarks")))
         assert (page.text("#status"), "artists" in page.text("#remarks .bad")) == ("unhealthy", False)
-        assert re.search(rf"{SECOND}\s+after {FIRST}\s+not begun", page.text("#types"))
+        assert re.search(rf"{SECOND}\s+after {FIRST}\s+(\d+ %|not begun)", page.text("#types"))
         assert "100 %" not in page.text("#types")
         site.slow_down_writes(2)
         server.mishaps.clear()

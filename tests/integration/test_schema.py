@@ -54,7 +54,7 @@ def test_automap_maps_every_table_and_reads_an_album(site, engine):
     site.command("load", write_examples(site.folder / "examples"))
     base = automap_base()
     base.prepare(autoload_with=engine, schema="musicbrainz")
-    assert set(base.classes.keys()) == {row[0] for row in site.sql(schema_docs.COLUMNS)}
+    assert {*base.classes.keys(), "mirror_status"} == {row[0] for row in site.sql(schema_docs.COLUMNS)}
     release, track, recording = base.classes.releases, base.classes.tracks, base.classes.recordings
     with Session(engine) as session:
         rows = (

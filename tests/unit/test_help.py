@@ -13,7 +13,7 @@ COMMANDS += ",dlq,dlq list,dlq show,dlq replay,dlq purge"
 def test_each_command_has_help_with_an_example(command):
     text = subprocess.check_output([BIN / "brainztableinator", *command.split(), "--help"], text=True)
     assert "Example:" in text
-    assert "<" not in text
+    assert "<" not in text and ">=" not in text
     assert "--json" in text or command in ("run", "dlq")
 
 
