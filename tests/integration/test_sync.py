@@ -187,7 +187,7 @@ def test_load_takes_an_address_verifies_its_certificate_and_uses_a_proxy(site, s
 
 def test_a_reader_that_polls_changes_as_documented_misses_none(site):
     [query] = re.findall(
-        r"```sql\n(.*?musicbrainz\.changes.*?)```", (ROOT / "docs/mirror.md").read_text(), re.DOTALL
+        r"```sql\n([^`]*musicbrainz\.changes[^`]*)```", (ROOT / "docs/mirror.md").read_text(), re.DOTALL
     )
     seen, bookmark = [], "0"
 
