@@ -17,6 +17,7 @@ class Mirror(Struct):
     # Hourly dumps that had no archive when they were asked for, and may yet get one. Each has the time at
     # which a later dump was first seen, or None.
     awaited: dict[int, float | None] = {}
+    missed: set[int] = set()  # those that had an archive, which could not be applied
     latest: DumpVersion | None = None  # the newest full dump that it should have
     # Epoch seconds: when the server last named that, and when hourly dumps last carried it further.
     asked_at: float | None = None

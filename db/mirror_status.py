@@ -38,7 +38,10 @@ def note(connection: Connection, data_type: DataType, *, with_catalogue: bool) -
         "tables": current.table_names,
         "last_sighting": last_sighting,
     }
-    statement = f"UPDATE {TYPES} SET checked = %s::jsonb WHERE data_type = %s"
+    statement = f"""
+        INSERT INTO {TYPES} (checked, data_type) VALUES (%s::jsonb, %s)
+        ON CONFLICT (data_type) DO UPDATE SET checked = excluded.checked
+    """
     connection.execute(statement, [msgspec.json.encode(checked), data_type.name])
 
 

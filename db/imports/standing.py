@@ -64,6 +64,7 @@ class Cure(Enum):
     READ_DUMP = auto()
     RETRY_REFUSED = auto()
     APPLY_HOURLY = auto()
+    FETCH_HOURLY = auto()
     FINISH = auto()
     OTHER_ARCHIVE = auto()  # reading the same one again would not help
 
@@ -185,11 +186,11 @@ class Standing:
         made_at = version and version.made_at
         return max(made_at.timestamp(), own.carried_at or 0) if made_at else own.carried_at
 
-    def may_do_without_full_dump(self) -> bool:
+    def may_do_without_full_dump(self, own: Mirror) -> bool:
         """Whether hourly dumps may carry it further, as --full-every allows."""
-        own, full = self.mirror, self.last_read
+        full = self.last_read
         made_at = full and full.dump_version and full.dump_version.made_at
-        if not (own and made_at) or self.last_packet_included is None:
+        if not made_at or self.last_packet_included is None or own.missed - own.awaited.keys():
             return False
         is_carried = self._now - (self.as_of or 0) < own.max_age_days * 86400
         is_sound = all(gap.cure is not Cure.READ_DUMP for gap in self.gaps())
@@ -220,6 +221,9 @@ class Standing:
                 found.append(Gap(f"{entry.version} must be applied again: {cause}", Cure.APPLY_HOURLY, entry))
             else:
                 found += _refusal_gaps(entry, Cure.APPLY_HOURLY)
+        for packet in sorted(self.mirror.missed) if self.mirror else ():
+            if not is_older(version := DumpVersion(packet, is_hourly=True), self.newest_dump):
+                found.append(Gap(f"{version} could not be applied", Cure.FETCH_HOURLY))
         if self.unfinished:
             found.append(Gap("its last load has not finished its tables", Cure.FINISH))
         return found

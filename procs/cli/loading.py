@@ -102,7 +102,7 @@ def _say_what_is_left_out(mirrors: dict[str, Mirror]) -> None:
 def _conclusion(summary: Summary, options: LoadOptions) -> str:
     if not options.dry_run:
         return "The database is up to date."
-    return "That was a dry run: nothing was downloaded." if summary.due else "It has the newest full dump."
+    return "That was a dry run: nothing was downloaded." if summary.due else "No full dump is due."
 
 
 def _warn_of_age(summary: Summary) -> None:

@@ -12,6 +12,7 @@ from procs.cli.sync import CoreOrCatalogue, FullEvery, Redirects
 from procs.runtime.errors import UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.signals import stopped_by_signals
+lazy from db import schema
 lazy from db.search.schema import Wish
 lazy from procs.cli.loading import load_visibly, report, sync_visibly
 lazy from procs.cli.watching import find_and_announce
@@ -104,14 +105,22 @@ def local(
                     sync_visibly(stack.settings, choice, syncing, keeps_on=True, as_json=as_json)
             elif not once and not stack.is_borrowed:
                 is_ok = True
-                if not sources and wish is not Wish.AS_IT_IS:
-                    with open_database(stack.settings, any_version=True) as database:
-                        migrate_all(database, notify, wish, adds_catalogue=not core)
+                if not sources and (search is not None or will_serve):
+                    _switch_search(stack, wish)
                 if will_serve:
                     stack.start_service()
                 notify("Serving. Ctrl-C stops everything; the data stays.")
                 stack.wait_for_end()
     raise Exit(0 if is_ok else 1)
+
+
+def _switch_search(stack: Stack, wish: Wish) -> None:
+    """Unasked, a database that has only the core stays so."""
+    with open_database(stack.settings, any_version=True) as database:
+        with database.reading() as connection:
+            has_only_core = schema.current_version(connection) and not schema.has_catalogue(connection)
+        if wish is not Wish.AS_IT_IS and not (has_only_core and wish is Wish.ON_UNLESS_REFUSED):
+            migrate_all(database, notify, wish, adds_catalogue=True)
 
 
 def _introduce(stack: Stack, *, will_serve: bool) -> None:

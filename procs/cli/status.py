@@ -78,7 +78,7 @@ def _show_mirror(database_url: str, *, as_json: bool) -> bool:
             (
                 row.entity_type,
                 row.dump or "",
-                moment(row.checked_at),
+                moment(row.checked_at) if row.checked_at else "never",
                 row.reason or styled("current", "green"),
             )
             for row in rows

@@ -48,7 +48,7 @@ class Servers:
     @property
     def psql_command(self) -> str:
         """Names a password file, so that no password is ever printed."""
-        login = ["-h", LOOPBACK, "-p", str(self.postgres.port), "-U", USERNAME, DATABASE]
+        login = ["-h", LOOPBACK, "-p", str(self.postgres.port), "-U", USERNAME, "-d", DATABASE]
         psql = shlex.join([str(self.postgres.bin / "psql"), *login])
         return f"PGPASSFILE={shlex.quote(str(self.folder / 'pgpass'))} {psql}"
 

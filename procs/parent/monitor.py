@@ -112,6 +112,8 @@ class Monitor:
                 for entry in look.standing.recent[:1]:
                     self._loaded[name] += max(entry.handled - before.get(entry.id, 0), 0)
             self._paces.setdefault(name, Pace(time.monotonic()))
+        if not looks:  # the database has not answered
+            self._looks = {name: look._replace(is_being_loaded=False) for name, look in self._looks.items()}
         self._looks |= looks
         self._looked_at = time.monotonic() if looks else self._looked_at
 

@@ -129,9 +129,10 @@ def _of_age(seen: Observation) -> Condition | None:
     reason = seen.report.tally.why_overdue
     if not reason or seen.mode is not Mode.SYNC:
         return None
-    is_catching_up = seen.report.state in _UNDER_WAY
+    if seen.report.state in _UNDER_WAY:
+        return Condition(State.OVERDUE, reason, "It is catching up.")
     return Condition(
-        State.OVERDUE, reason, "It is catching up." if is_catching_up else "Check MUSICBRAINZ_DUMPS_URL."
+        State.OVERDUE, reason, None if seen.report.tally.why_behind else "Check MUSICBRAINZ_DUMPS_URL."
     )
 
 

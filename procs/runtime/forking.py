@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any
 
 from procs.runtime.errors import Failure
 
-Job = TypeVar("Job")
 Emit = Callable[[Any], None]
 
 # A plain fork would hand the child our sockets, signal handlers and locks.

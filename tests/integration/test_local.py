@@ -71,6 +71,7 @@ def test_it_serves_the_real_records_outlives_its_database_and_starts_again_after
     with local.running() as process:
         local.wait_for_line(process, "Serving")
         assert (alive(killed), local.sql(COUNTS)[0]) == ([], "123")
+        assert "Nirvana" in local.command("search", "nirvna").stdout
         family = family_of(process)
         control = local.environment["CONTROL_SOCKET"]
         supervisorctl("-c", ROOT / "supervisor.conf", "-s", f"unix://{control}", "shutdown")
@@ -128,7 +129,7 @@ def test_sync_keeps_a_private_mirror_current(local, tmp_path):
 
 def test_it_serves_the_database_alone_on_its_port_with_search_and_the_users_settings(local):
     port, settings = free_port(), "SHOW port; SHOW shared_buffers; SHOW max_wal_size"
-    with local.running("--database-only", "--port", str(port)) as process:
+    with local.running("--database-only", "--search", "--port", str(port)) as process:
         local.wait_for_line(process, "Serving")
         assert not {"beam.smp", "epmd"} & {each.name() for each in family_of(process)}
         shown_port, buffers, wal = local.sql(settings)

@@ -130,7 +130,9 @@ class Mirror(RuleBasedStateMachine):
         """Returns what went wrong. A type of which nothing is said must be exact."""
         environment = self.site.environment | {"METABRAINZ_TOKEN": TOKEN}
         with closing(new_database(chosen := load_settings(environment))) as database:
-            mirrors = remember(database, Choice([ALL_TYPES[kind] for kind in SIZES]), print, dry_run=False).mirrors
+            mirrors = remember(
+                database, Choice([ALL_TYPES[kind] for kind in SIZES]), print, dry_run=False
+            ).mirrors
             events = list(
                 next(
                     Sync(chosen, LoadOptions(prune=True, **options), database, mirrors, print).rounds(

@@ -218,18 +218,42 @@ def test_hourly_dumps_carry_a_mirror_between_its_full_ones(site, server):
     del site.environment["MIRROR_MAX_AGE_DAYS"]
     assert "METABRAINZ_TOKEN" in site.command("sync", "--full-every", "30", status=2).stderr
     site.environment["METABRAINZ_TOKEN"] = TOKEN
-    release(server, first := days_ago(20), records(3))
-    server.last_packet = 101
-    assert sync(site, *LABELS, "--full-every", "30")["overdue"]
-    server.last_packet = 102
+    release_types(server.full / (first := days_ago(20)), 100, labels=records(3), artists=records(3))
+    for server.last_packet in (101, 102):
+        assert len(sync(site, "--type", "labels,artists", "--full-every", "30")["overdue"]) == 2
+    release_hourly(server, 102, [record(2, name="hourly")], timestamp=str(datetime.now(UTC)))
     assert not sync(site)["overdue"]
 
-    release(server, second := days_ago(1), records(3, name="full"), sequence=103)
+    second = days_ago(1)
+    release_types(server.full / second, 103, labels=records(3, name="full"), artists=records(3))
     release_hourly(server, 104, [record(1, name="hourly")])
     server.downloads()
     sync(site)
     assert [each.path for each in server.downloads()] == ["/api/json-dumps/json-dump-104/label.tar.xz"]
-    assert site.sql(STATUS) == [("label", "json-dump-104", True, None)]
+    assert sorted(site.sql(STATUS)) == [("artist", first, True, None), ("label", "json-dump-104", True, None)]
     assert first in sync(site, "--dry-run", METABRAINZ_TOKEN="")["behind"]["labels"]
+    assert second in sync(site, "--dry-run", "--full-every", "0")["behind"]["labels"]
     assert sync(site, "--full-every", "19")["types"]["labels"]["dump"] == second
     assert site.names("labels") == ["hourly", "full", "full"]
+
+
+def test_an_hourly_dump_that_could_not_be_fetched_keeps_it_behind(site, server):
+    site.environment["METABRAINZ_TOKEN"] = TOKEN
+    release(server, FIRST, records(3))
+    for packet in (101, 102):
+        release_hourly(server, packet, [record(packet)])
+    server.mishaps["json-dump-101/label.tar.xz"] = ["withdrawn"]
+    sync(site, *LABELS, status=1)
+    assert site.sql(STATUS) == [("label", "json-dump-102", False, "json-dump-101 could not be applied")]
+    sync(site)
+    assert site.sql(STATUS) == [("label", "json-dump-102", True, None)]
+
+
+def test_a_type_whose_first_load_fails_at_once_has_its_row(site):
+    folder = write_dump(site.folder / days_ago(1), {"labels": records(3), "artists": records(3)})
+    (folder / "artist.tar.xz").write_bytes((folder / "artist.tar.xz").read_bytes()[:100])
+    site.command("load", folder, status=1)
+    assert sorted((kind, is_current) for kind, _, is_current, _ in site.sql(STATUS)) == [
+        ("artist", False),
+        ("label", True),
+    ]

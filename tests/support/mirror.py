@@ -15,8 +15,8 @@ def release(server, name, labels, sequence=100, **facts):
     (server.full / "LATEST").write_text(f"{name}\n")
 
 
-def release_hourly(server, packet, labels):
-    write_dump(server.hourly / f"json-dump-{packet}", {"labels": labels}, sequence=packet)
+def release_hourly(server, packet, labels, **facts):
+    write_dump(server.hourly / f"json-dump-{packet}", {"labels": labels}, sequence=packet, **facts)
     server.last_packet = max(server.last_packet, packet)
 
 

@@ -70,6 +70,8 @@ class Loader:
             Notice(f"Leaving out {each}: a newer dump is stored.") for each in sources if each not in current
         )
         yield from self.announce_disk(current, options)
+        for data_type in dict.fromkeys(source.data_type for source in current):
+            self.context.note_status(data_type, options)  # so that one which fails has a row too
         imports: dict[DataType, list[Import]] = defaultdict(list)
         for event in self.load(current, options):
             if isinstance(event, Finished) and event.entry:

@@ -117,6 +117,7 @@ def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:
     first_new = max(mirror.last_packet, full_dump, newest - _MOST_PACKETS) + 1
     awaited = mirror.awaited | dict.fromkeys(range(first_new, newest + 1))
     mirror.awaited = {packet: since for packet, since in awaited.items() if packet > full_dump}
+    mirror.missed = {packet for packet in mirror.missed if packet > full_dump}
     mirror.last_packet = max(mirror.last_packet, newest)
 
 

@@ -243,7 +243,9 @@ class _Round:
         """A type that holds copies of another goes with it, or else neither could be pruned."""
         has_token = bool(self._settings.metabrainz_token)
         carried = {
-            each for each in self._data_types if has_token and self._standing(each).may_do_without_full_dump()
+            each
+            for each in self._data_types
+            if has_token and self._standing(each).may_do_without_full_dump(self._mirrors[each.name])
         }
         due = [each for each in self._data_types if each not in carried]
         for data_type in self._data_types:
@@ -325,7 +327,6 @@ class _Round:
         newest = server.newest_packet()
         wanted: dict[int, list[DataType]] = defaultdict(list)
         repeated: set[int] = set()
-        further = [each for each in self._data_types if newest > self._mirrors[each.name].last_packet > 0]
         for data_type in self._data_types:
             new, again = self._packets_for(data_type, newest)
             repeated |= again
@@ -342,11 +343,20 @@ class _Round:
                 yield event
         for data_type, packets in search.absent.items():
             hourly.give_up_on_absent(self._mirrors[data_type.name], packets, search.latest_seen, time.time())
-        for data_type in further:
-            own = self._mirrors[data_type.name]
-            if own.awaited.keys() <= set(search.absent[data_type]):
-                own.carried_at = time.time()
+        if search.latest_seen:
+            self._note_carried(search)
         self._save()
+
+    def _note_carried(self, search: hourly.Search) -> None:
+        """A type that had no archive in an hourly dump is as current as one that had."""
+        standings = [self._standing(each) for each in self._data_types]
+        times = [each.dump.made_at for each in standings if each.dump and each.dump.is_hourly]
+        newest = max(filter(None, times), default=None)
+        for current in standings:
+            own = self._mirrors[current.data_type.name]
+            has_all = not own.missed and own.awaited.keys() <= set(search.absent[current.data_type])
+            if newest and has_all and current.last_packet_included is not None:
+                own.carried_at = newest.timestamp()
 
     def _packets_for(self, data_type: DataType, newest: int) -> tuple[set[int], set[int]]:
         """Those that are awaited, and those that must be applied again."""
@@ -367,9 +377,13 @@ class _Round:
         options = replace(self._options, rewrite=rewrite, allow_older=False, scope=Scope.UNSTATED)
         for event in self._loader.load(sources, options):
             is_overtaken = isinstance(event, Failed) and isinstance(event.failure, TooOld)
-            if isinstance(event, Finished) or is_overtaken:
-                assert isinstance(event, Finished | Failed) and event.data_type
-                self._mirrors[event.data_type.name].awaited.pop(packet, None)
+            if isinstance(event, Finished | Failed) and event.data_type:
+                own = self._mirrors[event.data_type.name]
+                if isinstance(event, Finished) or is_overtaken:
+                    own.awaited.pop(packet, None)
+                    own.missed.discard(packet)
+                else:
+                    own.missed.add(packet)
             if not is_overtaken:
                 yield event
         self._save()
