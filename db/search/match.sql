@@ -32,7 +32,7 @@ END $$;
 -- Of an artist's recordings with one title, the index has the least obscure first, and five are weighed.
 CREATE FUNCTION musicbrainz.match_recording(artist text, title text)
 RETURNS TABLE (mbid uuid, name text, artist_credit text, score real)
-LANGUAGE plpgsql STABLE STRICT ROWS 1 :planning AS $$
+LANGUAGE plpgsql STABLE STRICT ROWS 1 :planning SET enable_bitmapscan = off AS $$
 #variable_conflict use_column
 DECLARE
     artist_key text COLLATE "C" := musicbrainz.search_key(artist);
@@ -49,7 +49,7 @@ BEGIN
         SELECT mbid, name, artist_credit, 1::real FROM (
             SELECT mbid, name, artist_credit, obscurity FROM musicbrainz.search_entities()
             WHERE entity_type = 'recording' AND name_key = title_key AND credit_key = artist_key
-            ORDER BY obscurity LIMIT 5
+            LIMIT 5
         ) AS likely
         ORDER BY (SELECT count(*) FROM musicbrainz.tracks WHERE recording_mbid = likely.mbid) DESC, obscurity, mbid
         LIMIT 1;

@@ -20,14 +20,14 @@ from db.model.tables import SCHEMA
 _SCRIPTS = ("folding.sql", "search.sql", "match.sql")
 # Each plan is made once, and must use the indexes whatever the statistics and the caller's settings say.
 _PLANNING = (
-    "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off"
-    " SET max_parallel_workers_per_gather = 0"
+    "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_indexscan = on"
+    " SET jit = off SET max_parallel_workers_per_gather = 0"
 )
 # The first that the server has tells the small letters of every script.
 _UNICODE_COLLATIONS = ["pg_c_utf8", "und-x-icu", "C.utf8", "C"]
 # docs/performance.md has the measurements.
-_BYTES_A_ROW = 150
-_SECONDS_A_ROW = 30e-6
+_BYTES_A_ROW = 115
+_SECONDS_A_ROW = 20e-6
 
 
 class Wish(Enum):

@@ -1,5 +1,8 @@
 -- `search` gathers a bounded number of hits in stages, the best kind first, and then weighs them by their
 -- releases, which adds up to 0.1 to a score.
+--
+-- No stage has an ORDER BY, for which the planner might fold every name again. Without bitmap scans a B-tree gives
+-- its rows in order anyway, and stops at the LIMIT.
 
 CREATE TYPE musicbrainz.search_hit AS (
     entity_type text, mbid uuid, name text, artist_credit text, disambiguation text, score double precision
@@ -93,9 +96,9 @@ LANGUAGE sql IMMUTABLE AS $$
         LATERAL (VALUES (head, tail), (tail, head)) AS reading
 $$;
 
--- Those whose name is the query, by itself or with its credit, or that have it as an alias.
+-- Those whose name is the query, by itself or with its credit.
 CREATE FUNCTION musicbrainz.search_exact(typed text, kinds text[], wanted integer)
-RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE AS $$
+RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE SET enable_bitmapscan = off AS $$
 DECLARE
     key text COLLATE "C" := musicbrainz.search_key(typed);
 BEGIN
@@ -106,9 +109,9 @@ BEGIN
                 SELECT entity.* FROM (VALUES (0, 0), (1, 2)) AS band (low, high), LATERAL (
                     SELECT entity_type, mbid, name, artist_credit, disambiguation FROM musicbrainz.search_entities()
                     WHERE entity_type = kind AND name_key = spelling.name_key AND obscurity BETWEEN low AND high
-                    ORDER BY credit_key
+                    OFFSET 0
                 ) AS entity
-                LIMIT greatest(wanted, CASE WHEN kind IN ('artist', 'label', 'release-group', 'recording') THEN 300 END)
+                LIMIT greatest(wanted, CASE WHEN kind IN ('artist', 'label', 'release-group', 'recording') THEN 200 END)
             ) AS found;
     RETURN QUERY
         SELECT found.*, 0.9::float8
@@ -119,9 +122,17 @@ BEGIN
                 SELECT entity_type, mbid, name, artist_credit, disambiguation FROM musicbrainz.search_entities()
                 WHERE entity_type = kind AND entity_type IN ('release-group', 'release', 'recording')
                     AND name_key = title_key COLLATE "C" AND credit_key = spelling COLLATE "C"
-                ORDER BY obscurity LIMIT greatest(wanted, 300)
+                LIMIT greatest(wanted, 300)
             ) AS found
         WHERE kind IN ('release-group', 'release', 'recording');
+END $$;
+
+-- Those that have it as an alias.
+CREATE FUNCTION musicbrainz.search_aliased(typed text, kinds text[], wanted integer)
+RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    key text COLLATE "C" := musicbrainz.search_key(typed);
+BEGIN
     RETURN QUERY
         SELECT found.*, 0.87::float8 FROM unnest(kinds) AS kind, LATERAL (
             SELECT entity_type, mbid, name, artist_credit, disambiguation FROM musicbrainz.search_entities()
@@ -133,7 +144,7 @@ END $$;
 
 -- Those whose name begins with the query.
 CREATE FUNCTION musicbrainz.search_begun(typed text, kinds text[], wanted integer)
-RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE AS $$
+RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE SET enable_bitmapscan = off AS $$
 DECLARE
     key text COLLATE "C" := musicbrainz.search_key(typed);
 BEGIN
@@ -142,7 +153,7 @@ BEGIN
         FROM unnest(kinds) AS kind, LATERAL (
             SELECT entity_type, mbid, name, artist_credit, disambiguation FROM musicbrainz.search_entities()
             WHERE entity_type = kind AND name_key > key AND name_key < key || chr(1114111)
-            ORDER BY name_key LIMIT greatest(wanted, CASE WHEN kind = 'artist' THEN 100 ELSE 30 END)
+            LIMIT greatest(wanted, CASE WHEN kind = 'artist' THEN 100 ELSE 30 END)
         ) AS found;
 END $$;
 
@@ -151,7 +162,9 @@ CREATE FUNCTION musicbrainz.search_worded(whole text[], unfinished text, kinds t
 RETURNS SETOF musicbrainz.search_hit LANGUAGE plpgsql STABLE AS $$
 DECLARE
     stem text := CASE WHEN length(unfinished) >= 3 THEN left(unfinished, 3 + 2 * (length(unfinished) >= 5)::int) END;
-    keys text[] COLLATE "C" := array_remove(array_remove(whole, 'and')::varchar(40)[]::text[] || stem, NULL);
+    keys text[] COLLATE "C" := ARRAY(
+        SELECT left(word, 40) FROM unnest(whole) AS word WHERE word <> 'and' UNION SELECT stem WHERE stem IS NOT NULL
+    );
 BEGIN
     RETURN QUERY
         SELECT found.*, 0.4 + 0.2 * (  -- the share of its name that has been typed
@@ -192,16 +205,17 @@ END $$;
 
 -- The artists whose name is one slip away.
 CREATE FUNCTION musicbrainz.search_misspelt(typed text) RETURNS SETOF musicbrainz.search_hit
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET enable_bitmapscan = off AS $$
 DECLARE
     key text COLLATE "C" := musicbrainz.search_key(typed);
     spellings text[] COLLATE "C" := ARRAY(
         SELECT musicbrainz.search_mended(article || left(key, at), substr(key, at + 1))
         FROM generate_series(0, length(key)) AS at, unnest('{"",the}'::text[]) AS article
-        WHERE length(key) BETWEEN 3 AND 50 AND (
-            -- What comes before the slip is right, so some name begins with it.
-            SELECT name_key ^@ (article || left(key, at)) FROM musicbrainz.search_entities()
-            WHERE entity_type = 'artist' AND name_key >= article || left(key, at) ORDER BY name_key LIMIT 1
+        -- What comes before the slip is right, so some name begins with it.
+        WHERE length(key) BETWEEN 3 AND 50 AND EXISTS (
+            SELECT FROM musicbrainz.search_entities() WHERE entity_type = 'artist'
+                AND name_key BETWEEN article || left(key, at) AND article || left(key, at) || chr(1114111)
+            OFFSET 0
         )
     );
 BEGIN
@@ -209,7 +223,7 @@ BEGIN
         SELECT entity_type, mbid, name, artist_credit, disambiguation, 0.65::float8
         FROM musicbrainz.search_entities()
         WHERE entity_type = 'artist' AND name_key = ANY (array_remove(spellings, key))
-        ORDER BY name_key LIMIT 100;
+        LIMIT 100;
 END $$;
 
 -- Those that have a word which is one slip away, such as a surname.
@@ -237,6 +251,7 @@ DECLARE
     last_word text := words[cardinality(words)];
     hits musicbrainz.search_hit[] := ARRAY(SELECT musicbrainz.search_exact(typed, kinds, wanted));
 BEGIN
+    hits := hits || ARRAY(SELECT musicbrainz.search_aliased(typed, kinds, wanted));
     IF musicbrainz.search_is_enough(hits, wanted) THEN
         RETURN hits;
     END IF;
@@ -251,7 +266,7 @@ END $$;
 
 CREATE FUNCTION musicbrainz.search(query text, entity_types text[] DEFAULT NULL, max_results integer DEFAULT 10)
 RETURNS TABLE (entity_type text, mbid uuid, name text, artist_credit text, disambiguation text, score real)
-LANGUAGE plpgsql STABLE ROWS 10 :planning AS $$
+LANGUAGE plpgsql STABLE ROWS 10 :planning SET enable_bitmapscan = on SET work_mem = '32MB' AS $$
 #variable_conflict use_column
 DECLARE
     all_kinds CONSTANT text[] := :kinds;

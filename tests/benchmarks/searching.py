@@ -19,7 +19,7 @@ _WORST = [
         "nightnightnightz",
         "ka lo mi re sun do ve an tor la ni",
     ),
-    *("x y z", "&|!:*", "the " * 25_000, "kalomi " * 12 + "q", "q" * 100_000),
+    *("the thex", "x y z", "&|!:*", "the " * 25_000, "kalomi " * 12 + "q", "q" * 100_000),
 ]
 
 
@@ -49,6 +49,7 @@ def time_search(site):
         "unfinished words": [each[: -rnd.randint(1, 3)] for each in artists + several[:100] if len(each) > 4],
     }
     with site.connect() as connection:
+        connection.execute("SET statement_timeout = '10s'")
 
         def milliseconds(query, *parameters):
             started = time.monotonic()

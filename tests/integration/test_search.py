@@ -210,6 +210,20 @@ def test_the_obvious_answer_is_not_lost_among_namesakes_and_no_table_is_scanned(
         )
 
 
+def test_a_query_folds_only_a_bounded_number_of_names(named):
+    for table in ("artists", "recordings"):
+        named.sql(
+            f"INSERT INTO musicbrainz.{table} (mbid, name) SELECT md5(n::text)::uuid, 'Intro ' || n % 2 * n FROM generate_series(1, 6000) AS n"
+        )
+    named.sql("ANALYZE")
+    for typed in ("i", "intr", "intro 0", "a first query", "intro 1x"):
+        with named.connect() as connection, connection.transaction():
+            connection.execute("SET LOCAL track_functions = 'pl'")
+            names(connection, typed)
+            query = "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = 'search_fold'"
+            assert connection.execute(query).fetchone()[0] < 1000, typed
+
+
 def test_any_text_can_be_stored_and_asked_for(named):
     texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=30)
     with named.connect() as connection:
