@@ -213,7 +213,8 @@ def test_the_obvious_answer_is_not_lost_among_namesakes_and_no_table_is_scanned(
 def test_a_query_folds_only_a_bounded_number_of_names(named):
     for table in ("artists", "recordings"):
         named.sql(
-            f"INSERT INTO musicbrainz.{table} (mbid, name) SELECT md5(n::text)::uuid, 'Intro ' || n % 2 * n FROM generate_series(1, 6000) AS n"
+            f"INSERT INTO musicbrainz.{table} (mbid, name)"
+            " SELECT md5(n::text)::uuid, 'Intro ' || n % 2 * n FROM generate_series(1, 6000) AS n"
         )
     named.sql("ANALYZE")
     for typed in ("i", "intr", "intro 0", "a first query", "intro 1x"):
