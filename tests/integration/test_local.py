@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -43,16 +43,23 @@ def family_of(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def names_in_family(process):
+    """Its members come and go, as PostgreSQL's sessions do."""
+    names = set()
+    for member in family_of(process):
+        with suppress(psutil.NoSuchProcess):
+            names.add(member.name())
+    return names
+
+
 def test_it_serves_the_real_records_outlives_its_database_and_starts_again_after_a_kill(local):
     with local.running(real_records() / "messages", program=["nohup", BIN / "brainztableinator"]) as process:
         local.wait_for_line(process, "Serving")
         process.send_signal(signal.SIGHUP)
         assert local.sql(COUNTS) == ["123", "218", "755", "214", "663", "577"]
+        pids = {member.pid for member in family_of(process)}
         listeners = [
-            each
-            for member in family_of(process)
-            for each in member.net_connections()
-            if each.status == "LISTEN"
+            each for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"
         ]
         assert {each.laddr.ip for each in listeners} - {"::1"} == {"127.0.0.1"}
 
@@ -81,7 +88,7 @@ def test_it_serves_the_real_records_outlives_its_database_and_starts_again_after
 
 def test_ctrl_c_while_rabbitmq_starts_ends_it_at_once(local):
     with local.running() as process:
-        eventually(lambda: any(each.name() == "beam.smp" for each in alive(family_of(process))))
+        eventually(lambda: "beam.smp" in names_in_family(process))
         eventually(lambda: (local.folder / "postgresql").exists())
         family = family_of(process)
         process.send_signal(signal.SIGINT)
@@ -131,7 +138,7 @@ def test_it_serves_the_database_alone_on_its_port_with_search_and_the_users_sett
     port, settings = free_port(), "SHOW port; SHOW shared_buffers; SHOW max_wal_size"
     with local.running("--database-only", "--search", "--port", str(port)) as process:
         local.wait_for_line(process, "Serving")
-        assert not {"beam.smp", "epmd"} & {each.name() for each in family_of(process)}
+        assert not {"beam.smp", "epmd"} & names_in_family(process)
         shown_port, buffers, wal = local.sql(settings)
         assert (shown_port, wal, buffers == "128MB") == (str(port), "4GB", False)
         assert local.command("search", "x").stderr == "Nothing was found.\n"
