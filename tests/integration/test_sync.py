@@ -158,9 +158,9 @@ def test_watch_keeps_up_and_says_how_it_is_doing(site, server):
     assert "json-dump-101" in site.command("status").stdout
     (server.full / "LATEST").write_text("<html>")
     page.wait_for_reason("labels", "MUSICBRAINZ_DUMPS_URL")
-    shown = page.request("/progress")[1] + str(
-        [p.cmdline() for p in psutil.Process().children(recursive=True)]
-    )
+    family = {each.pid for each in psutil.Process().children(recursive=True)}
+    commands = [each.info["cmdline"] for each in psutil.process_iter(["cmdline"]) if each.pid in family]
+    shown = page.request("/progress")[1] + str(commands)
     release(server, SECOND, records(3), sequence=200)
     page.wait_until("labels", dump=SECOND, healthy=True)
     watching.terminate()
