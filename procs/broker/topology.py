@@ -78,7 +78,32 @@ def _bound_pair(exchange: str, queue: str, arguments: dict[str, Any]) -> list[De
 
 
 async def declare(broker: Broker, topology: Topology) -> Declared:
-    """Declare whatever can be declared, on channels of its own. Deletes nothing."""
+    """Declare whatever can be declared, on channels of its own. Deletes no queue and no exchange."""
+    declared = await _declare_all(broker, topology, topology.objects)
+    # If an exchange is deleted while a queue is being bound to it, RabbitMQ 4.2 may keep a binding that
+    # routes nothing, even once the exchange is back. Binding again changes nothing: it has to be unbound.
+    exchanges = (topology.exchange, topology.dead_letter_exchange)
+    if deleted := [name for name in exchanges if await _is_missing(broker, name)]:
+        steps = []
+        for step in topology.objects:
+            if step.method == "queue_bind" and step.options["exchange"] in deleted:
+                steps.append(step._replace(method="queue_unbind"))
+            steps.append(step)
+        declared = await _declare_all(broker, topology, steps)
+    return declared
+
+
+async def _is_missing(broker: Broker, exchange: str) -> bool:
+    channel = await broker.channel()
+    try:
+        await channel.call(channel.raw.exchange_declare, exchange, passive=True)
+    except BrokerRefused as refusal:
+        return refusal.not_found
+    await channel.close()
+    return False
+
+
+async def _declare_all(broker: Broker, topology: Topology, steps: list[Declaration]) -> Declared:
     declared = Declared(time.monotonic(), [], bound=False)
     channel = await broker.channel()
     silent: set[str] = set()
@@ -88,7 +113,7 @@ async def declare(broker: Broker, topology: Topology) -> Declared:
         Declaration("queue_declare", name, {"passive": True})
         for name in (topology.queue, topology.dead_letter_queue)
     ]
-    for method, name, options in [*topology.objects, *looks]:
+    for method, name, options in [*steps, *looks]:
         if name in silent:
             continue
         try:

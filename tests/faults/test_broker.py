@@ -1,3 +1,4 @@
+import asyncio
 import struct
 from datetime import datetime
 from decimal import Decimal
@@ -5,6 +6,8 @@ from decimal import Decimal
 import pika
 import pytest
 
+from procs.broker.connection import Channel, connect
+from procs.broker.topology import Topology, declare
 from tests.support import brokers
 from tests.support.messages import encode, file_complete, record, records
 from tests.support.waiting import eventually, throughout
@@ -47,6 +50,38 @@ def test_whatever_is_deleted_is_declared_again(site, state):
         service.wait_until("labels", dead_lettered=number, inserted=number, backlog=0, complete=True)
         assert site.dead_letters("labels")[-1][1] == bad
     site.assert_exact(dead_letters=1)
+
+
+@pytest.mark.parametrize("which", ["exchange", "dead_letter_exchange"])
+def test_an_exchange_that_is_deleted_while_it_is_being_bound_routes_again(site, monkeypatch, which):
+    topology = Topology(site.name, "labels")
+    exchange = getattr(topology, which)
+    call = Channel.call
+
+    async def declare_beside_a_deletion(head_start):
+        async with connect(site.settings, "test") as broker:
+            meddler = await broker.channel()
+
+            async def meddling_call(channel, method, *arguments, **options):
+                if options.get("exchange") != exchange:
+                    return await call(channel, method, *arguments, **options)
+                monkeypatch.undo()
+                deletion = asyncio.create_task(call(meddler, meddler.raw.exchange_delete, exchange))
+                await asyncio.sleep(head_start)
+                try:
+                    return await call(channel, method, *arguments, **options)
+                finally:
+                    await deletion
+
+            monkeypatch.setattr(Channel, "call", meddling_call)
+            await declare(broker, topology)
+            assert not (await declare(broker, topology)).problems
+
+    for head_start in [0, 0.0001, 0.001, 0.002] * 5:
+        asyncio.run(declare_beside_a_deletion(head_start))
+        with site.channel() as channel:
+            channel.confirm_delivery()
+            channel.basic_publish(exchange, "", b"", mandatory=True)  # raises unless it is routed
 
 
 def test_a_dead_letter_is_not_lost_to_a_deleted_queue_even_without_the_refresh(site):
