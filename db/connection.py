@@ -101,6 +101,10 @@ def one_value(connection: Connection, query: str, parameters: Sequence[Any] | di
     return value
 
 
+def exists(connection: Connection, table: str) -> bool:
+    return bool(one_value(connection, "SELECT to_regclass(%s)::text", [table]))
+
+
 def has_rows(connection: Connection, table: object) -> bool:
     return bool(one_value(connection, f"SELECT EXISTS (SELECT FROM {table})"))
 

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from db.connection import Connection, one_value
+from db.connection import Connection, exists, one_value
 from db.model.tables import EXTRAS
 
 
@@ -12,7 +12,7 @@ class Extra(StrEnum):
 
 
 def have_table(connection: Connection) -> bool:
-    return bool(one_value(connection, "SELECT to_regclass(%s)::text", [EXTRAS]))
+    return exists(connection, EXTRAS)
 
 
 def is_wanted(connection: Connection, extra: Extra) -> bool | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from db.connection import Connection, one_value
+from db.connection import Connection, exists, one_value
 from db.imports import standing
 from db.mirror import Mirror
 from db.model.data_types import DataType
@@ -46,7 +46,7 @@ def note(connection: Connection, data_type: DataType, *, with_catalogue: bool) -
 
 
 def read(connection: Connection) -> list[Row]:
-    if not one_value(connection, "SELECT to_regclass(%s)::text", [MIRROR_STATUS]):
+    if not exists(connection, MIRROR_STATUS):
         return []
     rows = connection.execute(
         f"""

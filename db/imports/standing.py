@@ -105,7 +105,6 @@ class Standing:
         self.data_type = data_type
         self.newest_dump = facts.newest_dump  # the newest full one of which it has had any record
         self.mirror = facts.mirror
-        self.is_mirrored = facts.mirror is not None
         self.why_overdue = facts.why_overdue
         self.unfinished = facts.unfinished  # the id of the import whose load has yet to finish its tables
         self._filled = facts.filled
@@ -388,7 +387,7 @@ class Standing:
             for each in last_tries
         )
         read = self.last_read
-        lacks_dump = self.is_mirrored and (not read or is_older(read.dump_version, other.newest_dump))
+        lacks_dump = self.mirror is not None and (not read or is_older(read.dump_version, other.newest_dump))
         return self._has_runs or is_half_read or lacks_dump
 
     def _why_age_is_doubtful(self, entry: Import) -> str | None:
@@ -406,7 +405,7 @@ class Standing:
     def _why_host_is_behind(self, entry: Import) -> str | None:
         """An entity that has lost its own line may have moved into one of its host's."""
         host = self._host
-        if not host or not (host.is_mirrored or any(each.has_catalogue for each in host._imports)):
+        if not host or not (host.mirror or any(each.has_catalogue for each in host._imports)):
             return None
         if entry.dump_version:
             reason = next((gap.reason for gap in host._full_dump_gaps(entry.dump_version)), None)

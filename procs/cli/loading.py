@@ -19,7 +19,6 @@ from db.search import schema as search
 from db.search.schema import Wish
 from procs.cli.output import console, notify, print_json, say, table
 from procs.cli.watching import Summary, watch
-from procs.dumps.events import Behind, Due
 from procs.dumps.loading.load import Loader
 from procs.dumps.loading.reporting import Reporting
 from procs.dumps.mirror.choice import Choice, remember
@@ -56,7 +55,7 @@ def load_visibly(
                 notify(f"Watch it at {settings.health_url}")
         loader = cleanup.enter_context(closing(Loader(settings, database, reporting, options)))
         merged = redirects.load(loader.context, export, options) if export else ()
-        summary = watch(chain(loader.load_named(sources, options), merged))
+        summary = watch(reporting.showing_failures(chain(loader.load_named(sources, options), merged)))
         page.outcome = _outcome(summary)
         return summary
 
@@ -148,13 +147,12 @@ def as_document(summary: Summary, options: LoadOptions) -> dict[str, Any]:
     totals |= {"complete": not summary.failures, "progress": None if summary.failures else 1.0, "backlog": 0}
     totals |= {"eta_seconds": 0, "rate": 0.0, "restarts": 0, "memory_bytes": None}
     redirected = summary.redirected
-    lagging: list[Due | Behind] = [*summary.due, *summary.behind]
     return {
         "ok": summary.ok,
         "dry_run": options.dry_run,
         **summary.figures(),
         "checksums_compared": sum(each.checksums_compared for each in summary.finished),
-        "behind": {each.data_type.name: each.reason for each in lagging},
+        "behind": {each.data_type.name: each.reason for each in (*summary.due, *summary.behind)},
         "overdue": {each.data_type.name: each.reason for each in summary.overdue},
         "redirects": redirected
         and {

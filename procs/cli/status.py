@@ -8,7 +8,7 @@ lazy from rich.live import Live
 
 from procs.cli.options import DatabaseUrl, Json, settings_for
 from procs.cli.output import console, moment, print_json, say, styled, table
-from procs.runtime.errors import UsageError
+from procs.runtime.errors import Failure, UsageError
 from procs.runtime.settings import load_settings
 from procs.runtime.units import UNKNOWN, count_text, duration_text
 lazy from db import mirror_status
@@ -97,6 +97,8 @@ def _show_mirror(database_url: str, *, as_json: bool) -> bool:
 
 
 def render(document: dict[str, Any]) -> RenderableType:
+    if "mode" not in document:
+        raise Failure("That service is of an earlier release: use its own `status`, or add --json.")
     unwanted = () if document["mode"] == "service" else _ONLY_OF_CONSUMERS
     headings = [each for each in _HEADINGS if each not in unwanted]
     rows = []

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 import re
 import ssl
@@ -38,6 +39,7 @@ _CONTENT_RANGE = re.compile(r"bytes +(?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?P<siz
 _LONGEST_INTERVAL = 4
 _PATIENCE_UNDER_WAY = 10  # times the timeout: giving up then would waste all that has come
 _LARGEST_SMALL_FILE = 2**20
+_SILENT_SECONDS = 4
 
 for _library in ("httpx", "httpcore"):
     logging.getLogger(_library).setLevel(logging.CRITICAL + 1)  # they would log addresses, and so tokens
@@ -119,6 +121,42 @@ class Url:
         return tuple(map(unquote, urlsplit(self.address).path.rstrip("/").split("/")))
 
 
+class _SilenceWatch:
+    """Tells of a server that has fallen silent, long before the timeout gives its connection up."""
+
+    def __init__(self, url: Url) -> None:
+        self._reason = f"{url} has sent nothing for {_SILENT_SECONDS} s"
+        self._tell = download_listener.get()
+        self._tell_at = math.inf
+        self._has_told = False
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="silence", daemon=True).start()
+
+    def next_of(self, parts: Iterator[bytes]) -> bytes:
+        self._tell, self._tell_at = download_listener.get(), time.monotonic() + _SILENT_SECONDS
+        try:
+            return next(parts, b"")
+        finally:
+            with self._lock:
+                self._tell_at = math.inf
+
+    def note_progress(self) -> None:
+        if self._has_told:
+            self._has_told = False
+            self._tell(None)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(0.5):
+            with self._lock:
+                if time.monotonic() > self._tell_at:
+                    self._has_told, self._tell_at = True, math.inf
+                    self._tell(self._reason)
+
+
 class _Download(io.RawIOBase):
     def __init__(self, url: Url, start: int) -> None:
         self._url = url
@@ -133,6 +171,7 @@ class _Download(io.RawIOBase):
         self._range_end: int | None = None  # if this response is a range
         self._takes_ranges = True
         self._is_unframed = False  # this response ends only by closing its connection
+        self._watch = _SilenceWatch(url)
 
     def readable(self) -> bool:
         return True
@@ -141,11 +180,13 @@ class _Download(io.RawIOBase):
         if not self._unread:
             patience = self._url.timeout * (_PATIENCE_UNDER_WAY if self._position else 1)
             self._unread = memoryview(_retrying(self._url, self._next_part, patience))
+            self._watch.note_progress()
         count = min(len(buffer), len(self._unread))
         buffer[:count], self._unread = self._unread[:count], self._unread[count:]
         return count
 
     def close(self) -> None:
+        self._watch.close()
         self._hang_up()
         super().close()
 
@@ -158,7 +199,7 @@ class _Download(io.RawIOBase):
         try:
             while self._position != self._size:
                 part = b"" if self._response else self._connect()
-                if part := part or next(self._parts, b""):
+                if part := part or self._watch.next_of(self._parts):
                     self._position += len(part)
                     self._digest.update(part)
                     return part

@@ -53,27 +53,21 @@ class Pruned:
 
 
 @dataclass(frozen=True)
-class Behind:
+class NotCurrent:
+    data_type: DataType
+    reason: str
+
+
+class Behind(NotCurrent):
     """After all that a sync could do."""
 
-    data_type: DataType
-    reason: str
+
+class Due(NotCurrent):
+    """A sync would mend it, if it were not a dry run."""
 
 
-@dataclass(frozen=True)
-class Due:
-    """What a sync that is only a dry run would mend."""
-
-    data_type: DataType
-    reason: str
-
-
-@dataclass(frozen=True)
-class Overdue:
+class Overdue(NotCurrent):
     """It has all that the server has, and that is too old."""
-
-    data_type: DataType
-    reason: str
 
 
 @dataclass(frozen=True)

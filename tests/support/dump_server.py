@@ -21,7 +21,7 @@ class DumpServer:
         self.mishaps = {}  # by the end of a path: what happens to its next GETs, in turn
         self.mishap_methods = ("GET",)
         self.requests = []
-        self._released = threading.Event()
+        self.released = threading.Event()  # ends each stall
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"owner": self}))
         self._server.handle_error = lambda *_: None
         if tls:
@@ -39,7 +39,7 @@ class DumpServer:
         return [each for each in requests if each.method == "GET" and each.path.endswith(".tar.xz")]
 
     def close(self):
-        self._released.set()
+        self.released.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -111,5 +111,5 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(OSError):
                 self.wfile.write(content[: len(content) // 2] if mishap in ("break", "stall") else content)
         if mishap == "stall":
-            self.owner._released.wait(30)
+            self.owner.released.wait(30)
         self.close_connection = mishap in ("break", "stall")

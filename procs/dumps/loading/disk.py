@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 
 from db.connection import Connection, one_value
+from db.imports import standing
 from db.model.data_types import DataType
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS
 from procs.dumps.events import Notice
@@ -29,16 +30,15 @@ def announce(context: Context, sources: Sequence[Source], options: LoadOptions) 
     needed: dict[DataType, float] = defaultdict(float)
     for files in (files for dump in as_dumps(sources) for files in dump):
         data_type = files.data_type
-        more = _disk_a_byte(data_type, with_catalogue=options.with_catalogue) - _taken_a_byte(
-            context, data_type
-        )
+        in_all = _disk_a_byte(data_type, with_catalogue=options.with_catalogue)
+        more = in_all - _taken_a_byte(context, data_type)
         if more > 0 and files.size is None:
             return Notice("A pipe's need for disk is not known: allow about four times its packed size.")
         if more > 0:
             text = sum(each.text_size or each.likely_text_size(_TEXT_A_PACKED_BYTE) for each in files.sources)
             needed[data_type] = max(needed[data_type], text * more)
     # A load that has stopped midway has taken some of it already.
-    begun = [each for each in needed if context.standing(each, with_catalogue=False).unfinished]
+    begun = [each for each in needed if context.standing(each, options).unfinished]
     used = context.read(partial(_used_bytes, data_types=begun)) if begun else 0
     total = sum(needed.values()) - used
     if total <= 0:
@@ -62,7 +62,8 @@ def _disk_a_byte(data_type: DataType, *, with_catalogue: bool) -> float:
 def _taken_a_byte(context: Context, data_type: DataType) -> float:
     """Rows alone do not count: they may be those of a trial with --limit."""
     for with_catalogue in (True, False):
-        if context.standing(data_type, with_catalogue=with_catalogue).is_filled:
+        read = partial(standing.read, data_type=data_type, with_catalogue=with_catalogue)
+        if context.read(read, data_type).is_filled:
             return _disk_a_byte(data_type, with_catalogue=with_catalogue)
     return 0
 

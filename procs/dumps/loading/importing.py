@@ -29,6 +29,7 @@ from procs.dumps.errors import BadFile, TooOld, WrongChecksum
 from procs.dumps.events import BadLines, Event, Finished, Notice
 from procs.dumps.lines import BadLine
 from procs.dumps.loading.context import Context
+from procs.dumps.loading.finishing import finish_own_tables
 from procs.dumps.loading.held_records import write_postponed
 from procs.dumps.loading.workers import Destination
 from procs.dumps.options import LoadOptions
@@ -116,10 +117,12 @@ class Importer:
         first = self._store(lease, current)
         assert first.entry
         has_repeats = first.entry.extra_copies or (self._reader.start and first.entry.shortfall)
-        if not (has_repeats and self._reader.was_out_of_order):
-            return first
+        if has_repeats and self._reader.was_out_of_order:
+            return replace(self._store_in_order(lease, current), counts=first.counts)
+        return first
 
-        # Blocks are written in any order, since a dump has each MBID once. This one does not.
+    def _store_in_order(self, lease: Lease, current: Standing) -> Finished:
+        """Blocks are written in any order, since a dump has each MBID once. This one does not."""
         if not all(source.identity for source in self._files.sources):
             raise Failure(
                 f"{self._files.sources[0]} holds some MBIDs more than once, and their last lines may not have"
@@ -133,7 +136,7 @@ class Importer:
         )
         self._reader.workers = 0
         self._mode = Mode.REWRITE
-        return replace(self._store(lease, current), counts=first.counts)
+        return self._store(lease, current)
 
     def _take_up(self, stopped: Import | None) -> None:
         """Go on from that import's checkpoint, if it was reading the same file in the same way."""
@@ -160,8 +163,8 @@ class Importer:
             raise
         # It ends first, so that trouble with an index never costs a second reading.
         reader.finished.entry = self._retrying(partial(self._end, lease, before.damaged_tables))
-        self._context.reporting.of(self._data_type).enter(State.FINISHING)
-        self._context.finish_own_tables(self._data_type, self._options)
+        self._context.reporting.enter(self._data_type, State.FINISHING)
+        finish_own_tables(self._context, self._data_type, self._options)
         return reader.finished
 
     def _new_reader(self, emit: Callable[[Event], None]) -> Reader:
@@ -216,28 +219,34 @@ class Importer:
 
     def _start(self, lease: Lease, source: Source, origin: Origin) -> None:
         """Only now does a pipe or a download show how old it is."""
-        data_type, options, context = self._data_type, self._options, self._context
         self._retrying(partial(self._begin, lease, source, origin))
-        context.reporting.of(data_type).enter(State.WORKING)
-        is_update = origin.scope is Scope.UPDATE or bool(origin.version and origin.version.is_hourly)
-        may_fill = self._mode is Mode.MERGE and not (is_update or data_type.embedding or options.limit)
-        current = self._standing()
-        if current.is_filled or not may_fill or (current.damaged_tables and self._has_child_rows()):
-            context.prepare_to_merge(lease, options)
-        else:
+        self._context.reporting.enter(self._data_type, State.WORKING, origin.version)
+        if self._may_fill(origin, self._standing()):
             self._mode = Mode.FILL
-            # The runs of the try that this goes on with may stay, unless it had begun to merge its copies.
-            context.merge_runs(
-                filter(None, [data_type.embedded]) if self._reader.start else [data_type], options, lease
-            )
-            if options.with_catalogue:
-                self._retrying(partial(indexes.drop_for_filling, self._database, data_type))
-                if not context.read(partial(filling.may_defer_copies, host=data_type), data_type):
-                    context.build_for_merging(data_type)
-        if self._reader.start:
-            self._emit(
-                Notice(f"{data_type.name}: going on after line {self._reader.start.lines:,} of {source}")
-            )
+            self._prepare_to_fill(lease)
+        else:
+            self._context.prepare_to_merge(lease, self._options)
+        if start := self._reader.start:
+            self._emit(Notice(f"{self._data_type.name}: going on after line {start.lines:,} of {source}"))
+
+    def _may_fill(self, origin: Origin, current: Standing) -> bool:
+        if current.is_filled or self._mode is not Mode.MERGE or self._data_type.embedding:
+            return False
+        is_hourly = origin.version and origin.version.is_hourly
+        if is_hourly or origin.scope is Scope.UPDATE or self._options.limit:
+            return False
+        return not (current.damaged_tables and self._has_child_rows())
+
+    def _prepare_to_fill(self, lease: Lease) -> None:
+        data_type, context = self._data_type, self._context
+        # The runs of the try that this goes on with may stay, unless it had begun to merge its copies.
+        to_merge = data_type.embedded if self._reader.start else data_type
+        if to_merge:
+            context.merge_runs([to_merge], self._options, lease)
+        if self._options.with_catalogue:
+            self._retrying(partial(indexes.drop_for_filling, self._database, data_type))
+            if not context.read(partial(filling.may_defer_copies, host=data_type), data_type):
+                context.build_for_merging(data_type)
 
     def _has_child_rows(self) -> bool:
         """Those of an entity that was deleted by hand must be replaced, which filling does not do."""
@@ -330,7 +339,7 @@ class Importer:
         return entry
 
     def _standing(self) -> Standing:
-        return self._context.standing(self._data_type, with_catalogue=self._options.with_catalogue)
+        return self._context.standing(self._data_type, self._options)
 
     def _retrying[T](self, job: Callable[[], T]) -> T:
         return self._context.reporting.retrying(job, self._data_type)

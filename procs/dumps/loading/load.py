@@ -17,6 +17,7 @@ from procs.dumps.errors import Busy, DatabaseUnfit
 from procs.dumps.events import Event, Failed, Finished, Notice, Pruned
 from procs.dumps.loading import capacity, disk
 from procs.dumps.loading.context import Context
+from procs.dumps.loading.finishing import finish
 from procs.dumps.loading.importing import Importer, too_old
 from procs.dumps.loading.leases import Leases
 from procs.dumps.loading.reporting import Reporting
@@ -64,7 +65,6 @@ class Loader:
         if options.dry_run:
             yield from self.load(sources, options)
             return
-        self._queue(sources)
         current = self._without_outdated(sources, options)
         yield from (
             Notice(f"Leaving out {each}: a newer dump is stored.") for each in sources if each not in current
@@ -80,7 +80,7 @@ class Loader:
         if options.prune:
             # Only now, because what has left one type's lines may have moved into another's.
             for data_type, own in imports.items():
-                whole = self.context.standing(data_type, with_catalogue=options.with_catalogue).awaits_pruning
+                whole = self.context.standing(data_type, options).awaits_pruning
                 if whole and any(entry.id == whole.id for entry in own):
                     yield from self.prune(data_type, whole)
 
@@ -88,32 +88,24 @@ class Loader:
         self, sources: Sequence[Source], options: LoadOptions, also_finishing: Sequence[DataType] = ()
     ) -> Iterator[Event]:
         """A type's failure is an event, and costs no other type. Runs are best merged all together."""
-        self._queue(sources)
-        if not options.dry_run:
+        data_types = list(_imports_by_type(sources))
+        for source in sources:
+            self._reporting.enter(source.data_type, State.QUEUED, source.version)
+        try:
+            if options.dry_run:
+                yield from self._import_all(sources, options)
+                return
             with self._reporting.hearing_downloads(None):
                 sources = with_schema_numbers(sources)
-        waiting = deque(_by_type_in_starting_order(sources))
-        data_types, held_up = [imports[0].data_type for imports in waiting], set()
-        crashes: list[Exception] = []
-        for context in self._contexts:
-            threading.Thread(
-                target=self._work, args=(context, waiting, options, crashes), daemon=True
-            ).start()
-        for _ in self._contexts:
-            while event := self._reporting.events.get():
+            to_finish = list(dict.fromkeys([*data_types, *also_finishing]))
+            for event in self._import_all(sources, options):
                 if isinstance(event, Failed) and isinstance(event.failure, Busy | DatabaseUnfit):
-                    held_up.add(event.data_type)
-                if isinstance(event, Failed):
-                    self._reporting.note_failure(event)
+                    to_finish = [each for each in to_finish if each is not event.data_type]
                 yield event
-            if crashes:
-                raise crashes[0]
-        if not options.dry_run:
-            finishing = dict.fromkeys([*data_types, *also_finishing])
-            yield from self.context.finish([each for each in finishing if each not in held_up], options)
-        for data_type in data_types:
-            self._reporting.of(data_type).report.loading = None
-            self._reporting.of(data_type).enter(State.IDLE)
+            yield from finish(self.context, to_finish, options)
+        finally:
+            for data_type in data_types:
+                self._reporting.enter(data_type, State.IDLE)
 
     def prune(self, data_type: DataType, whole: Import) -> Iterator[Event]:
         outcome = self._reporting.retrying(
@@ -127,19 +119,13 @@ class Loader:
         if sources and options.limit is None:
             yield disk.announce(self.context, sources, options)
 
-    def _queue(self, sources: Sequence[Source]) -> None:
-        for source in sources:
-            reporter = self._reporting.of(source.data_type)
-            reporter.report.loading = str(source.version) if source.version else None
-            reporter.enter(State.QUEUED)
-
     def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:
         """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
         if options.allow_older:
             return list(sources)
         current = []
         for data_type in dict.fromkeys(source.data_type for source in sources):
-            stored = self.context.standing(data_type, with_catalogue=options.with_catalogue)
+            stored = self.context.standing(data_type, options)
             own = [source for source in sources if source.data_type is data_type]
             kept = [each for each in own if not is_older(each.version, stored.newest_dump)]
             if not kept:
@@ -147,6 +133,17 @@ class Loader:
                 raise too_old(own[0], own[0].version, stored.newest_dump)
             current += kept
         return [source for source in sources if source in current]
+
+    def _import_all(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
+        waiting = deque(_imports_by_type(sources).values())
+        crashes: list[Exception] = []
+        for context in self._contexts:
+            arguments = (context, waiting, options, crashes)
+            threading.Thread(target=self._work, args=arguments, daemon=True).start()
+        for _ in self._contexts:
+            yield from iter(self._reporting.events.get, None)  # each thread ends with None
+            if crashes:
+                raise crashes[0]
 
     def _work(
         self,
@@ -168,34 +165,30 @@ class Loader:
             self._reporting.events.put(None)
 
     def _import_type(self, context: Context, imports: list[ImportFiles], options: LoadOptions) -> None:
-        data_type = imports[0].data_type
-        reporter = self._reporting.of(data_type)
-        reporter.enter(State.WORKING)
-        self._reporting.forget_failures(data_type)
-        afterwards = State.IDLE
+        data_type, reporting = imports[0].data_type, self._reporting
+        reporting.forget_failures(data_type)
         try:
-            with self._reporting.hearing_downloads(data_type):
+            with reporting.hearing_downloads(data_type):
                 for files in imports:  # a later dump builds on an earlier one, so a failure ends them all
-                    reporter.report.loading = str(files.version) if files.version else None
-                    self._reporting.emit(Importer(context, files, options).run())
-            afterwards = State.FINISHING
+                    reporting.enter(data_type, State.WORKING, files.version)
+                    reporting.emit(Importer(context, files, options).run())
         except MemoryError:
-            self._reporting.emit(Failed(Failure(f"{data_type.name}: out of memory."), data_type))
-        except Failure as failure:
-            self._reporting.forget_failures(data_type, Dependency.DUMP_SERVER)
-            self._reporting.emit(Failed(failure, data_type))
-        finally:
-            reporter.report.progress = None
-            if afterwards is State.IDLE:
-                reporter.report.loading = None
-            reporter.enter(afterwards)
+            failure = Failure(f"{data_type.name}: out of memory.")
+        except Failure as error:
+            failure = error
+        else:
+            reporting.enter(data_type, State.FINISHING)
+            return
+        reporting.forget_failures(data_type, Dependency.DUMP_SERVER)  # it no longer waits for its download
+        reporting.emit(Failed(failure, data_type))
+        reporting.enter(data_type, State.IDLE)
 
 
-def _by_type_in_starting_order(sources: Sequence[Source]) -> list[list[ImportFiles]]:
-    """The largest type starts first, as it ends last."""
+def _imports_by_type(sources: Sequence[Source]) -> dict[DataType, list[ImportFiles]]:
+    """The largest type comes first, as it ends last."""
     by_type: dict[DataType, list[ImportFiles]] = defaultdict(list)
     for dump in as_dumps(sources):
         for files in dump:
             by_type[files.data_type].append(files)
-    order = sorted(by_type, key=lambda kind: -(by_type[kind][0].size or 0))
-    return [by_type[kind] for kind in order]
+    order = sorted(by_type, key=lambda data_type: -(by_type[data_type][0].size or 0))
+    return {data_type: by_type[data_type] for data_type in order}

@@ -9,11 +9,12 @@ from functools import partial
 from db.connection import Database
 from db.errors import DatabaseUnavailable, Replaced
 from db.model.data_types import DataType
+from db.model.versions import DumpVersion
 from db.retrying import Retry
 from procs.dumps.errors import DatabaseUnfit, NoRedirects, NotYet, TryLater
 from procs.dumps.events import Event, Failed, download_listener
 from procs.dumps.tasks import Result
-from procs.runtime.board import Dependency, Progress
+from procs.runtime.board import Dependency, Progress, State
 from procs.runtime.reporter import Reporter
 
 _OF_FAILURES = (Dependency.DUMP_SERVER, Dependency.DUMP, Dependency.DATABASE_SETUP)
@@ -33,12 +34,21 @@ class Reporting:
         self.reporters = {data_type.name: Reporter() for data_type in data_types}
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.say = say
+        self.failures: list[Failed] = []  # of the last load or round
         self.spare_databases: list[Database] = []  # in an outage, a worker may be waiting for one of these
         self._outage_reasons: set[str] = set()
         self._lock = threading.Lock()
 
     def of(self, data_type: DataType) -> Reporter:
         return self.reporters[data_type.name]
+
+    def enter(self, data_type: DataType, state: State, dump: DumpVersion | None = None) -> None:
+        """The dump stays named until the type is idle."""
+        reporter = self.of(data_type)
+        if state is not State.FINISHING:
+            reporter.report.loading = str(dump) if dump else None
+        reporter.report.progress = None
+        reporter.enter(state)
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Progress):
@@ -64,16 +74,17 @@ class Reporting:
         finally:
             download_listener.reset(token)
 
-    def note_failure(self, failed: Failed) -> None:
-        """It shows until its type is tried again. A dump that is still being uploaded is ordinary."""
-        failure = failed.failure
-        if isinstance(failure, NotYet | NoRedirects):
-            return
-        dependency = Dependency.DUMP_SERVER if isinstance(failure, TryLater) else Dependency.DUMP
-        if isinstance(failure, DatabaseUnfit):
-            dependency = Dependency.DATABASE_SETUP
-        for reporter in self._reporters_for(failed.data_type):
-            reporter.waiting(dependency, failure)
+    def showing_failures(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Of a load or a round. Each shows until its type is tried again, or a round passes without it."""
+        self.failures = []
+        for event in events:
+            if isinstance(event, Failed):
+                self.failures.append(event)
+                self._show_failure(event)
+            yield event
+        self.forget_failures(None)
+        for failed in reversed(self.failures):  # the first is usually the cause of the rest
+            self._show_failure(failed)
 
     def forget_failures(self, data_type: DataType | None, *only: Dependency) -> None:
         for reporter in self._reporters_for(data_type):
@@ -119,6 +130,16 @@ class Reporting:
                 self.say(f"Waiting for the database. {reason}")
         for reporter in self._reporters_for(data_type):
             reporter.note_outage(Dependency.DATABASE, reason)
+
+    def _show_failure(self, failed: Failed) -> None:
+        failure = failed.failure
+        if isinstance(failure, NotYet | NoRedirects):  # the one is ordinary, and the other concerns no type
+            return
+        dependency = Dependency.DUMP_SERVER if isinstance(failure, TryLater) else Dependency.DUMP
+        if isinstance(failure, DatabaseUnfit):
+            dependency = Dependency.DATABASE_SETUP
+        for reporter in self._reporters_for(failed.data_type):
+            reporter.waiting(dependency, failure)
 
     def _reporters_for(self, data_type: DataType | None) -> Iterable[Reporter]:
         return [self.of(data_type)] if data_type else self.reporters.values()

@@ -1,4 +1,4 @@
-"""The server of hourly dumps, and which of them are still awaited.
+"""The hourly dumps: which of them are still awaited, asking for those, and applying them.
 
 A 404 means "no change", "not yet made" or "gone", and nothing tells them apart. So an archive that is not
 there is asked for again, until a later dump has existed for hours or a full dump has taken its place.
@@ -6,15 +6,24 @@ there is asked for again, until a later dump has existed for hours or a full dum
 
 import json
 import re
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from urllib.parse import urlencode
 
+from db import mirror
+from db.imports.standing import Cure
 from db.mirror import Mirror
 from db.model.data_types import DataType
+from db.model.envelopes import Scope
+from db.model.versions import DumpVersion, is_older
 from procs.dumps.download import Pace, Url
-from procs.dumps.errors import AccessRefused, Busy, DatabaseUnfit, NewerFormat, NotFound, TryLater
+from procs.dumps.errors import AccessRefused, Busy, DatabaseUnfit, NewerFormat, NotFound, TooOld, TryLater
 from procs.dumps.events import Event, Failed, Finished
+from procs.dumps.loading.load import Loader
+from procs.dumps.options import LoadOptions
 from procs.dumps.remote import archive_name, describe
 from procs.dumps.sources import Source
 from procs.runtime.errors import Failure
@@ -27,7 +36,88 @@ _LATE_PACKETS = 24
 _MOST_PACKETS = 24 * 14  # an older gap is left to the next full dump
 
 
-class HourlyDumps:
+class HourlyStep:
+    """The step of a round that applies them, in their order."""
+
+    def __init__(
+        self, settings: Settings, options: LoadOptions, loader: Loader, mirrors: dict[str, Mirror]
+    ) -> None:
+        self._server = _Server(settings)
+        self._options = options
+        self._loader = loader
+        self._context = loader.context
+        self._mirrors = mirrors
+
+    def run(self, data_types: list[DataType]) -> Iterator[Event]:
+        newest = self._server.newest_packet()
+        wanted: dict[int, list[DataType]] = defaultdict(list)
+        repeated: set[int] = set()
+        for data_type in data_types:
+            new, again = self._packets_for(data_type, newest)
+            repeated |= again
+            for packet in new | again:
+                wanted[packet].append(data_type)
+        self._save()
+
+        search = _Search(self._server)
+        for packet in sorted(wanted):
+            sources, failures = search.look_for(packet, wanted[packet])
+            yield from failures
+            for event in self._apply(packet, sources, rewrite=packet in repeated) if sources else ():
+                search.note(event)
+                yield event
+        for data_type, packets in search.absent.items():
+            _give_up_on_absent(self._mirrors[data_type.name], packets, search.latest_seen, time.time())
+        if search.latest_seen:
+            self._note_carried(search, data_types)
+        self._save()
+
+    def _note_carried(self, search: _Search, data_types: list[DataType]) -> None:
+        """A type that had no archive in an hourly dump is as current as one that had."""
+        standings = [self._context.standing(each, self._options) for each in data_types]
+        times = [each.dump.made_at for each in standings if each.dump and each.dump.is_hourly]
+        newest = max(filter(None, times), default=None)
+        for current in standings:
+            own = self._mirrors[current.data_type.name]
+            has_all = not own.missed and own.awaited.keys() <= set(search.absent[current.data_type])
+            if newest and has_all and current.last_packet_included is not None:
+                own.carried_at = newest.timestamp()
+
+    def _packets_for(self, data_type: DataType, newest: int) -> tuple[set[int], set[int]]:
+        """Those that are awaited, and those that must be applied again."""
+        current, own = self._context.standing(data_type, self._options), self._mirrors[data_type.name]
+        if current.last_packet_included is None:
+            return set(), set()
+        _await_packets(own, current.last_packet_included, newest)
+
+        def is_current(packet: int) -> bool:
+            """A full dump that is half stored has made those before it useless."""
+            return not is_older(DumpVersion(packet, is_hourly=True), current.newest_dump)
+
+        again = [gap.packet for gap in current.gaps() if gap.cure is Cure.APPLY_HOURLY]
+        return set(filter(is_current, own.awaited)), set(filter(is_current, again))
+
+    def _apply(self, packet: int, sources: list[Source], *, rewrite: bool) -> Iterator[Event]:
+        """One that fails stays awaited. Applied after later ones, it undoes nothing of theirs."""
+        options = replace(self._options, rewrite=rewrite, allow_older=False, scope=Scope.UNSTATED)
+        for event in self._loader.load(sources, options):
+            is_overtaken = isinstance(event, Failed) and isinstance(event.failure, TooOld)
+            if isinstance(event, Finished | Failed) and event.data_type:
+                own = self._mirrors[event.data_type.name]
+                if isinstance(event, Finished) or is_overtaken:
+                    own.awaited.pop(packet, None)
+                    own.missed.discard(packet)
+                else:
+                    own.missed.add(packet)
+            if not is_overtaken:
+                yield event
+        self._save()
+
+    def _save(self) -> None:
+        self._context.write(partial(mirror.write, mirrors=self._mirrors))
+
+
+class _Server:
     def __init__(self, settings: Settings) -> None:
         query = urlencode({"token": settings.secret("metabrainz_token")})
         self._api = Url(
@@ -56,10 +146,10 @@ class HourlyDumps:
             return None
 
 
-class Search:
+class _Search:
     """One round's questions to that server. It stops asking for what could not be had or used anyway."""
 
-    def __init__(self, server: HourlyDumps) -> None:
+    def __init__(self, server: _Server) -> None:
         self.absent: dict[DataType, list[int]] = defaultdict(list)
         self.latest_seen = 0  # the last packet with any type's archive
         self._server = server
@@ -109,24 +199,24 @@ class Search:
         self._must_wait |= isinstance(failure, TryLater) and failure.seconds > 0
 
 
-def await_packets(mirror: Mirror, full_dump: int, newest: int) -> None:
+def _await_packets(own: Mirror, full_dump: int, newest: int) -> None:
     """Await those after the full dump, up to the newest, that have not been dealt with."""
-    if full_dump < mirror.follows:  # it has gone back, to before packets that were never asked for
-        mirror.last_packet = full_dump
-    mirror.follows = full_dump
-    first_new = max(mirror.last_packet, full_dump, newest - _MOST_PACKETS) + 1
-    awaited = mirror.awaited | dict.fromkeys(range(first_new, newest + 1))
-    mirror.awaited = {packet: since for packet, since in awaited.items() if packet > full_dump}
-    mirror.missed = {packet for packet in mirror.missed if packet > full_dump}
-    mirror.last_packet = max(mirror.last_packet, newest)
+    if full_dump < own.follows:  # it has gone back, to before packets that were never asked for
+        own.last_packet = full_dump
+    own.follows = full_dump
+    first_new = max(own.last_packet, full_dump, newest - _MOST_PACKETS) + 1
+    awaited = own.awaited | dict.fromkeys(range(first_new, newest + 1))
+    own.awaited = {packet: since for packet, since in awaited.items() if packet > full_dump}
+    own.missed = {packet for packet in own.missed if packet > full_dump}
+    own.last_packet = max(own.last_packet, newest)
 
 
-def give_up_on_absent(mirror: Mirror, absent: Iterable[int], latest_seen: int, now: float) -> None:
+def _give_up_on_absent(own: Mirror, absent: Iterable[int], latest_seen: int, now: float) -> None:
     """`absent` are the packets without this type's archive; `latest_seen` is the last with any type's."""
-    for packet in mirror.awaited.keys() & set(absent):
-        overtaken_at = mirror.awaited[packet]
+    for packet in own.awaited.keys() & set(absent):
+        overtaken_at = own.awaited[packet]
         is_long_overtaken = overtaken_at is not None and now - overtaken_at > _LATE_SECONDS
         if is_long_overtaken or latest_seen - packet > _LATE_PACKETS:
-            del mirror.awaited[packet]
+            del own.awaited[packet]
         elif overtaken_at is None and packet < latest_seen:
-            mirror.awaited[packet] = now
+            own.awaited[packet] = now
