@@ -1,6 +1,5 @@
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 lazy import asyncio
@@ -10,6 +9,7 @@ from typer import Option
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.setting_kinds import log_level as parse_log_level
 from procs.runtime.settings import load_settings
+from procs.runtime.signals import raise_on_signals
 lazy from procs.parent.listeners import listen_for_control, listen_for_http
 lazy from procs.parent.service import serve
 lazy from procs.runtime.forking import fork_server
@@ -24,8 +24,8 @@ def run(
     Example: POSTGRES_HOST=db POSTGRES_DATABASE=music POSTGRES_USERNAME=ingest
     POSTGRES_PASSWORD_FILE=/run/secrets/db brainztableinator run
     """
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit())  # nothing is in hand yet, and PID 1 has no default
+    # Until the service takes them over. Nothing is in hand yet, and PID 1 has no default.
+    raise_on_signals((signal.SIGTERM, signal.SIGINT), SystemExit)
     try:
         overrides = {"LOG_LEVEL": parse_log_level(log_level)} if log_level else {}
     except ValueError as error:

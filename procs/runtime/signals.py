@@ -1,13 +1,42 @@
 """Ending a long command on a signal, with its clean-up left to run."""
 
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from procs.runtime.errors import Failure
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def raise_on_signals(numbers: Sequence[signal.Signals], exception: type[BaseException]) -> None:
+    """Only the first one does so, since a second must not cut the clean-up short."""
+
+    def handle_with(handler: Any) -> None:
+        for number in numbers:
+            signal.signal(number, handler)
+
+    def interrupt(*_: object) -> None:
+        handle_with(signal.SIG_IGN)
+        raise exception
+
+    def repeat_if_lost(unraisable: sys.UnraisableHookArgs) -> None:
+        """Python drops an exception that is raised while a finalizer happens to run."""
+        if unraisable.exc_type is exception:
+            handle_with(interrupt)
+            threading.Timer(0.05, _stop_main_thread).start()
+        else:
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = repeat_if_lost
+    handle_with(interrupt)
+
+
+def _stop_main_thread() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 @contextmanager
@@ -19,20 +48,12 @@ def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
         deaths.append(f"{death.exc_type.__name__} ended the thread {death.thread and death.thread.name}")
         if death.exc_type is not MemoryError:
             threading.__excepthook__(death)
-        signal.pthread_kill(main_thread, signal.SIGTERM)
+        _stop_main_thread()
 
-    main_thread = threading.get_ident()
     threading.excepthook = note_death
-
-    def interrupt(*_: object) -> None:
-        for number in _ENDING_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-        raise KeyboardInterrupt
-
-    for number in _ENDING_SIGNALS:
-        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not is_under_nohup:
-            signal.signal(number, interrupt)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [each for each in _ENDING_SIGNALS if not (each == signal.SIGHUP and is_under_nohup)]
+    raise_on_signals(numbers, KeyboardInterrupt)
     try:
         yield
     except KeyboardInterrupt:
