@@ -1,4 +1,5 @@
 import os
+import subprocess
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ from procs.local.servers import Servers
 from procs.runtime.database import connection_parameters
 from procs.runtime.settings import load_settings
 from tests.support.site import Site
+from tests.support.warm_starts import WarmStarter
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -30,7 +32,13 @@ def servers(programs):
     with TemporaryDirectory(prefix="servers-") as folder:
         private = Servers(programs, Path(folder))
         # The tests kill processes and never the machine, and they connect thousands of times.
-        private.postgres.configuration |= {"fsync": "off", "scram_iterations": "1", "wal_level": "logical"}
+        private.postgres.configuration |= {
+            "fsync": "off",
+            "io_method": "sync",
+            "scram_iterations": "1",
+            "shared_preload_libraries": "plpgsql",
+            "wal_level": "logical",
+        }
         with private:
             with psycopg.connect(**connection_parameters(load_settings(private.environment))) as connection:
                 connection.execute(f"ALTER ROLE musicbrainz PASSWORD '{private.postgres.password}'")
@@ -48,18 +56,30 @@ def server_environment(request):
     return named or request.getfixturevalue("servers").environment
 
 
-@pytest.fixture
-def site(server_environment):
-    yield from _site(server_environment)
+@pytest.fixture(scope="session")
+def warm_starter():
+    with closing(WarmStarter()) as starter:
+        yield starter
 
 
 @pytest.fixture
-def private_site(servers):
-    yield from _site(servers.environment)
+def popen(request):
+    is_cold = os.getenv("COLD") or any(map(request.node.get_closest_marker, ("cold", "extended")))
+    return subprocess.Popen if is_cold else request.getfixturevalue("warm_starter").popen
 
 
-def _site(environment):
-    with closing(Site(environment)) as site:
+@pytest.fixture
+def site(server_environment, popen):
+    yield from _site(server_environment, popen)
+
+
+@pytest.fixture
+def private_site(servers, popen):
+    yield from _site(servers.environment, popen)
+
+
+def _site(environment, popen):
+    with closing(Site(environment, popen=popen)) as site:
         yield site
         for service in site.services:
             log = service.log_file.read_text()

@@ -25,6 +25,7 @@ messages.decode = lambda decoder, body: ctypes.string_at(0) if b"poison" in body
 """
 
 
+@pytest.mark.cold
 def test_consumers_killed_at_random_points(site, importing):
     service, rnd = importing(), random.Random(1)
     for _ in range(12):
@@ -73,6 +74,7 @@ def test_idle_and_waiting_consumers_are_not_stuck(site):
     eventually(lambda: not site.differences())
 
 
+@pytest.mark.cold
 def test_no_child_outlives_a_killed_parent_not_even_a_frozen_one(site, importing):
     service = importing()
     family = service.family()
@@ -162,6 +164,7 @@ def test_a_crash_loop_is_unhealthy_even_while_the_consumer_is_up(site):
     throughout(lambda: service.request("/health")[0] == 503, seconds=2.5)
 
 
+@pytest.mark.cold
 def test_fifty_restarts_while_health_is_polled_leak_nothing(site):
     service, done, answers = site.start(), threading.Event(), []
     parent = psutil.Process(service.process.pid)

@@ -44,6 +44,7 @@ def row_versions(site):
     ]
 
 
+@pytest.mark.cold
 def test_the_real_lines_of_all_eleven_types_give_the_models_tables(site):
     model, folders = CatalogueModel(), [real_records() / "dump", real_records() / "other-types"]
     for file in (file for folder in folders for file in folder.iterdir()):
@@ -181,6 +182,7 @@ def test_a_damaged_archive_is_not_whole_and_keeps_no_other_from_loading(site, ed
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.cold
 def test_after_a_kill_the_same_command_finishes_the_job(site, editions, number):
     site.command("migrate", "--catalogue")
     every_index = site.sql(INDEXES)

@@ -140,7 +140,7 @@ def test_a_download_that_falls_silent_shows_long_before_its_timeout(site, server
     server.released.set()
     client.wait_until("labels", state="idle", dump=FIRST, reason=None)
     syncing.terminate()
-    assert re.search("has sent nothing.*The download goes on", syncing.communicate()[0], re.DOTALL)
+    assert re.search("has sent nothing.*The download goes on", syncing.communicate(timeout=10)[0], re.DOTALL)
 
 
 def test_a_load_is_healthy_names_its_dump_and_ends_without_looking_like_a_crash(site, editions):

@@ -27,6 +27,7 @@ def queued(site, kind):
     return [json.loads(body) for _, body in site.messages_in(site.queue(kind))]
 
 
+@pytest.mark.cold
 def test_a_dump_published_before_the_service_ever_ran_is_stored(site, folder):
     done = site.command("publish", folder, "--json")
     counts = {kind: len(messages) for kind, messages in DUMP.items()}

@@ -14,6 +14,7 @@ from tests.support.workload import generate, next_dump
 TRANSACTIONS = "SELECT count(DISTINCT xmin::text) FROM musicbrainz.labels"
 
 
+@pytest.mark.cold
 def test_two_dumps_are_stored_exactly_and_health_reports_them(site):
     service, dump = site.start(), generate(4000, seed=1)
     site.declare()
@@ -68,6 +69,7 @@ def test_a_marker_takes_effect_only_after_the_records_before_it(site):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.cold
 def test_a_signal_commits_and_acknowledges_what_is_in_hand(site, number):
     service = site.start(DATA_TYPES="labels", POSTGRES_BATCH_FLUSH_INTERVAL=600)
     site.publish("labels", records(30))
@@ -164,6 +166,7 @@ def test_a_busy_port_is_named(site):
         assert f":{site.settings.health_port}: Address already in use" in site.command("run", status=2).stderr
 
 
+@pytest.mark.cold
 def test_a_folder_named_db_where_the_service_starts_is_not_imported(site):
     (site.folder / "db").mkdir()
     (site.folder / "db/__init__.py").write_text("raise SystemExit(3)")

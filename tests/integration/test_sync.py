@@ -147,6 +147,7 @@ def test_a_wrong_token_is_named_and_no_token_is_shown(site, server):
     assert TOKEN not in site.command("check", "--settings", METABRAINZ_TOKEN=TOKEN).stdout
 
 
+@pytest.mark.cold
 def test_watch_keeps_up_and_says_how_it_is_doing(site, server):
     release(server, FIRST, records(3))
     watching = site.launch("sync", "--watch", *LABELS, SYNC_INTERVAL=0.2, METABRAINZ_TOKEN=TOKEN)

@@ -56,14 +56,12 @@ class Client:
 
 
 class Service(Client):
-    def __init__(self, command, environment, log_file):
+    def __init__(self, command, environment, log_file, popen=subprocess.Popen):
         super().__init__(int(environment["HEALTH_PORT"]))
         self.socket = environment["CONTROL_SOCKET"]
         self.log_file = log_file
         with log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, cwd=log_file.parent
-            )
+            self.process = popen(command, env=environment, stdout=log, stderr=log, cwd=log_file.parent)
 
     def wait_for(self, status, seconds=30):
         def reached():

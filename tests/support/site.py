@@ -27,11 +27,14 @@ PERSISTENT = {"content_type": "application/json", "delivery_mode": 2}
 
 
 class Site:
-    def __init__(self, server_environment, *, is_own=True):
+    def __init__(self, server_environment, *, is_own=True, popen=subprocess.Popen):
         """Unless it is its own, it is the servers' usual database and queues, which need no `close`."""
         self.name = f"test_{uuid.uuid4().hex[:12]}" if is_own else "discogsography-musicbrainz"
         self.model = Model()
         self.services = []
+        self.popen = popen
+        self._is_own = is_own
+        self._idle = []  # connections, since opening one for each look would be most of a test's work
         self.settings = load_settings(server_environment)
         if not is_own:
             return
@@ -66,6 +69,7 @@ class Site:
                     channel.exchange_delete(exchange)
 
     def administer(self, statement):
+        self._hang_up()  # it may concern them
         with psycopg.connect(**self._admin, autocommit=True) as connection:
             connection.execute(statement)
 
@@ -82,9 +86,32 @@ class Site:
         return self._cleanup.enter_context(context)
 
     def sql(self, query, parameters=None):
-        with self.connect() as connection:
+        def ask(connection):
             cursor = connection.execute(query, parameters)
             return cursor.fetchall() if cursor.description else None
+
+        return self._on_connection(ask)
+
+    def _on_connection(self, job):
+        try:
+            connection, is_new = self._idle.pop(), False
+        except IndexError:
+            connection, is_new = self.connect(), True
+        try:
+            return job(connection)
+        except psycopg.Error:
+            if is_new or not connection.broken:
+                raise
+            return self._on_connection(job)
+        finally:
+            if self._is_own and not connection.broken:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+    def _hang_up(self):
+        while self._idle:
+            self._idle.pop().close()
 
     def value(self, query, parameters=None):
         return self.sql(query, parameters)[0][0]
@@ -197,7 +224,7 @@ class Site:
 
     def start(self, *, healthy=True, command=(BIN / "brainztableinator", "run"), **settings):
         environment = self.environment | {name: str(value) for name, value in settings.items()}
-        service = Service(command, environment, self.folder / f"service-{len(self.services)}.log")
+        service = Service(command, environment, self.folder / f"service-{len(self.services)}.log", self.popen)
         self.services.append(service)
         self._cleanup.callback(service.kill)
         if healthy:
@@ -212,7 +239,7 @@ class Site:
         """A command that is left running, with its output in one pipe."""
         environment = self.environment | {name: str(value) for name, value in settings.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        process = subprocess.Popen(
+        process = self.popen(
             [BIN / "brainztableinator", *arguments], env=environment, cwd=self.folder, **pipes
         )
         self._cleanup.enter_context(process)
@@ -221,17 +248,19 @@ class Site:
 
     def command(self, *arguments, status=0, stdin=b"", program=BIN / "brainztableinator", **settings):
         environment = self.environment | {name: str(value) for name, value in settings.items()}
-        done = subprocess.run(
-            [program, *arguments], env=environment, cwd=self.folder, input=stdin, capture_output=True
-        )
-        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        with self.popen([program, *arguments], env=environment, cwd=self.folder, **pipes) as process:
+            try:
+                output = process.communicate(stdin)
+            finally:
+                process.kill()  # if the test has timed out
+        done = subprocess.CompletedProcess(arguments, process.returncode, *map(bytes.decode, output))
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
     def differences(self):
-        with self.connect() as connection:
-            return self.model.differences(connection)
+        return self._on_connection(self.model.differences)
 
     def assert_exact(self, dead_letters=0, seconds=60):
         """Once the queues are empty, the tables are the model's, and no other message was set aside."""

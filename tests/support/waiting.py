@@ -3,10 +3,11 @@ import time
 
 def eventually(condition, seconds=30, interval=0.03):
     """The condition's first true value."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(interval)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"not within {seconds} s"
+        time.sleep(max(interval, min(waited / 30, 0.1)))  # asking takes the CPU that the others need
     return value
 
 

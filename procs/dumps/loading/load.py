@@ -65,6 +65,7 @@ class Loader:
         if options.dry_run:
             yield from self.load(sources, options)
             return
+        self._queue(sources)  # already, since the steps below can wait for a lock
         current = self._without_outdated(sources, options)
         yield from (
             Notice(f"Leaving out {each}: a newer dump is stored.") for each in sources if each not in current
@@ -89,8 +90,7 @@ class Loader:
     ) -> Iterator[Event]:
         """A type's failure is an event, and costs no other type. Runs are best merged all together."""
         data_types = list(_imports_by_type(sources))
-        for source in sources:
-            self._reporting.enter(source.data_type, State.QUEUED, source.version)
+        self._queue(sources)
         try:
             if options.dry_run:
                 yield from self._import_all(sources, options)
@@ -118,6 +118,10 @@ class Loader:
     def announce_disk(self, sources: Sequence[Source], options: LoadOptions) -> Iterator[Event]:
         if sources and options.limit is None:
             yield disk.announce(self.context, sources, options)
+
+    def _queue(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            self._reporting.enter(source.data_type, State.QUEUED, source.version)
 
     def _without_outdated(self, sources: Sequence[Source], options: LoadOptions) -> list[Source]:
         """An older dump is left out if a current one of its type comes with it, and is refused otherwise."""
