@@ -20,18 +20,19 @@ def render(rows):
             tables[table, about].append(column)
             users[column].append(table)
     shared = sorted(column for column, its_tables in users.items() if len(its_tables) > 1)
-    parts = ["## Columns that several tables have", _table(shared), "## The tables"]
+    lines = ["## Columns that several tables have", "", *_heading("Column"), *map(_row, shared)]
+    lines += ["", "## The tables", "", *_heading("Table or column")]
     for (table, about), columns in tables.items():
         names = ", ".join(f"`{column[0]}`" for column in columns if column in shared)
-        own = [column for column in columns if column not in shared]
-        parts += [
-            f"### {table}",
-            f"{about}\nIt has {names}{', and these:' if own else '.'}",
-            *[_table(own)] * bool(own),
-        ]
-    return START + "\n\n".join(parts) + "\n" + END
+        lines.append(f"| **{table}** | | {about}{f' Of the above it has {names}.' if names else ''} |")
+        lines += [_row(column) for column in columns if column not in shared]
+    return START + "\n".join(lines) + "\n" + END
 
 
-def _table(columns):
-    rows = [f"| `{name}` | {sql_type} | {comment} |" for name, sql_type, comment in columns]
-    return "\n".join(["| Column | Type | Meaning |", "|---|---|---|", *rows])
+def _heading(first):
+    return [f"| {first} | Type | Meaning |", "|---|---|---|"]
+
+
+def _row(column):
+    name, sql_type, comment = column
+    return f"| `{name}` | {sql_type} | {comment} |"
