@@ -87,8 +87,9 @@ async def declare(broker: Broker, topology: Topology) -> Declared:
         steps = []
         for step in topology.objects:
             if step.method == "queue_bind" and step.options["exchange"] in deleted:
-                steps.append(step._replace(method="queue_unbind"))
-            steps.append(step)
+                steps += [Declaration("queue_unbind", step.name, step.options), step]
+            else:
+                steps.append(step)
         declared = await _declare_all(broker, topology, steps)
     return declared
 

@@ -9,7 +9,7 @@ from typer import Option
 from procs.runtime.errors import Failure, UsageError
 from procs.runtime.setting_kinds import log_level as parse_log_level
 from procs.runtime.settings import load_settings
-from procs.runtime.signals import raise_on_signals
+from procs.runtime.signals import raising_on_signals
 lazy from procs.parent.listeners import listen_for_control, listen_for_http
 lazy from procs.parent.service import serve
 lazy from procs.runtime.forking import fork_server
@@ -25,7 +25,11 @@ def run(
     POSTGRES_PASSWORD_FILE=/run/secrets/db brainztableinator run
     """
     # Until the service takes them over. Nothing is in hand yet, and PID 1 has no default.
-    raise_on_signals((signal.SIGTERM, signal.SIGINT), SystemExit)
+    with raising_on_signals((signal.SIGTERM, signal.SIGINT), SystemExit):
+        _run(log_level)
+
+
+def _run(log_level: str | None) -> None:
     try:
         overrides = {"LOG_LEVEL": parse_log_level(log_level)} if log_level else {}
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 import re
 import ssl
@@ -28,6 +27,7 @@ from db.retrying import LONGEST_RETRY_AFTER, Retry
 from procs.dumps.errors import AccessRefused, NotFound, NotYet, TryLater
 from procs.dumps.events import download_listener
 from procs.dumps.proxies import proxy_for, proxy_variable
+from procs.dumps.silence import telling_of_silence
 from procs.runtime.errors import Failure
 from procs.runtime.settings import without_secrets
 
@@ -39,7 +39,6 @@ _CONTENT_RANGE = re.compile(r"bytes +(?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?P<siz
 _LONGEST_INTERVAL = 4
 _PATIENCE_UNDER_WAY = 10  # times the timeout: giving up then would waste all that has come
 _LARGEST_SMALL_FILE = 2**20
-_SILENT_SECONDS = 4
 
 for _library in ("httpx", "httpcore"):
     logging.getLogger(_library).setLevel(logging.CRITICAL + 1)  # they would log addresses, and so tokens
@@ -121,42 +120,6 @@ class Url:
         return tuple(map(unquote, urlsplit(self.address).path.rstrip("/").split("/")))
 
 
-class _SilenceWatch:
-    """Tells of a server that has fallen silent, long before the timeout gives its connection up."""
-
-    def __init__(self, url: Url) -> None:
-        self._reason = f"{url} has sent nothing for {_SILENT_SECONDS} s"
-        self._tell = download_listener.get()
-        self._tell_at = math.inf
-        self._has_told = False
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="silence", daemon=True).start()
-
-    def next_of(self, parts: Iterator[bytes]) -> bytes:
-        self._tell, self._tell_at = download_listener.get(), time.monotonic() + _SILENT_SECONDS
-        try:
-            return next(parts, b"")
-        finally:
-            with self._lock:
-                self._tell_at = math.inf
-
-    def note_progress(self) -> None:
-        if self._has_told:
-            self._has_told = False
-            self._tell(None)
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _watch(self) -> None:
-        while not self._closed.wait(0.5):
-            with self._lock:
-                if time.monotonic() > self._tell_at:
-                    self._has_told, self._tell_at = True, math.inf
-                    self._tell(self._reason)
-
-
 class _Download(io.RawIOBase):
     def __init__(self, url: Url, start: int) -> None:
         self._url = url
@@ -171,7 +134,6 @@ class _Download(io.RawIOBase):
         self._range_end: int | None = None  # if this response is a range
         self._takes_ranges = True
         self._is_unframed = False  # this response ends only by closing its connection
-        self._watch = _SilenceWatch(url)
 
     def readable(self) -> bool:
         return True
@@ -180,13 +142,11 @@ class _Download(io.RawIOBase):
         if not self._unread:
             patience = self._url.timeout * (_PATIENCE_UNDER_WAY if self._position else 1)
             self._unread = memoryview(_retrying(self._url, self._next_part, patience))
-            self._watch.note_progress()
         count = min(len(buffer), len(self._unread))
         buffer[:count], self._unread = self._unread[:count], self._unread[count:]
         return count
 
     def close(self) -> None:
-        self._watch.close()
         self._hang_up()
         super().close()
 
@@ -199,7 +159,7 @@ class _Download(io.RawIOBase):
         try:
             while self._position != self._size:
                 part = b"" if self._response else self._connect()
-                if part := part or self._watch.next_of(self._parts):
+                if part := part or next(self._parts, b""):
                     self._position += len(part)
                     self._digest.update(part)
                     return part
@@ -306,17 +266,17 @@ class Pace:
 
     def __init__(self, requests_a_second: float) -> None:
         self._interval = 1 / requests_a_second
-        self._next_at = 0.0
+        self.next_at = 0.0
         self._lock = threading.Lock()
 
     def wait(self) -> None:
         with self._lock:
-            time.sleep(max(self._next_at - time.monotonic(), 0))
-            self._next_at = time.monotonic() + self._interval
+            time.sleep(max(self.next_at - time.monotonic(), 0))
+            self.next_at = time.monotonic() + self._interval
 
     def slow_down(self, pause: float) -> None:
         self._interval = min(self._interval * 2, _LONGEST_INTERVAL)
-        self._next_at = time.monotonic() + max(pause if pause <= LONGEST_RETRY_AFTER else 0, self._interval)
+        self.next_at = time.monotonic() + max(pause if pause <= LONGEST_RETRY_AFTER else 0, self._interval)
 
 
 class _Transport(httpx.BaseTransport):
@@ -406,9 +366,19 @@ def _require_success(url: Url, response: httpx.Response) -> None:
 
 
 def _retrying[T](url: Url, job: Callable[[], T], patience: float) -> T:
+    listener = download_listener.get()
+    is_waiting = False
+
+    def tell(reason: str | None) -> None:
+        nonlocal is_waiting
+        if reason or is_waiting:
+            listener(reason and f"{url} cannot be fetched now: {reason}")
+        is_waiting = bool(reason)
+
     def attempt() -> T:
         try:
-            return job()
+            with telling_of_silence(tell, url.pace.next_at if url.pace else 0):
+                return job()
         except (
             httpx.UnsupportedProtocol,
             httpx.TooManyRedirects,
@@ -419,13 +389,12 @@ def _retrying[T](url: Url, job: Callable[[], T], patience: float) -> T:
         except httpx.TransportError as error:
             raise _Unreachable(_explain(url, error) + _through_proxy(url)) from None
 
-    def tell(reason: str | None) -> None:
-        download_listener.get()(reason and f"{url} cannot be fetched now: {reason}")
-
     try:
-        return Retry(_Unavailable, patience, tell=tell).call(attempt)
+        result = Retry(_Unavailable, patience, tell=tell).call(attempt)
     except _Unavailable as last:
         raise TryLater(f"{url} cannot be fetched now: {last}. Try again later.", last.retry_after) from None
+    tell(None)
+    return result
 
 
 def _through_proxy(url: Url) -> str:

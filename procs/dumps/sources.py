@@ -64,7 +64,7 @@ class Descriptor:
     """Standard input, or the shell's `<(…)`. Our other processes reach it through the one that has it."""
 
     number: int
-    owner: int = os.getpid()
+    owner: int = field(default_factory=os.getpid)
 
     def __str__(self) -> str:
         return f"/dev/fd/{self.number}" if self.number else "standard input"

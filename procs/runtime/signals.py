@@ -5,38 +5,48 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from procs.runtime.errors import Failure
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_REPEAT_SECONDS = 0.05
 
 
-def raise_on_signals(numbers: Sequence[signal.Signals], exception: type[BaseException]) -> None:
-    """Only the first one does so, since a second must not cut the clean-up short."""
-
-    def handle_with(handler: Any) -> None:
-        for number in numbers:
-            signal.signal(number, handler)
+@contextmanager
+def raising_on_signals(numbers: Sequence[signal.Signals], exception: type[BaseException]) -> Iterator[None]:
+    """Only the first one raises, since a second must not cut the clean-up short."""
+    is_lost = False
 
     def interrupt(*_: object) -> None:
-        handle_with(signal.SIG_IGN)
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
         raise exception
 
-    def repeat_if_lost(unraisable: sys.UnraisableHookArgs) -> None:
+    def note_loss(unraisable: sys.UnraisableHookArgs) -> None:
         """Python drops an exception that is raised while a finalizer happens to run."""
+        nonlocal is_lost
         if unraisable.exc_type is exception:
-            handle_with(interrupt)
-            threading.Timer(0.05, _stop_main_thread).start()
+            signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
+            is_lost = True  # last, or the repeat could be dropped in here
         else:
             sys.__unraisablehook__(unraisable)
 
-    sys.unraisablehook = repeat_if_lost
-    handle_with(interrupt)
+    def repeat(*_: object) -> None:
+        nonlocal is_lost
+        if is_lost:
+            is_lost = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise exception
 
-
-def _stop_main_thread() -> None:
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    sys.unraisablehook = note_loss
+    signal.signal(signal.SIGALRM, repeat)
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = sys.__unraisablehook__
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextmanager
@@ -48,14 +58,15 @@ def stopped_by_signals(*, is_failure: bool) -> Iterator[None]:
         deaths.append(f"{death.exc_type.__name__} ended the thread {death.thread and death.thread.name}")
         if death.exc_type is not MemoryError:
             threading.__excepthook__(death)
-        _stop_main_thread()
+        signal.pthread_kill(main_thread, signal.SIGTERM)
 
+    main_thread = threading.get_ident()
     threading.excepthook = note_death
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [each for each in _ENDING_SIGNALS if not (each == signal.SIGHUP and is_under_nohup)]
-    raise_on_signals(numbers, KeyboardInterrupt)
     try:
-        yield
+        with raising_on_signals(numbers, KeyboardInterrupt):
+            yield
     except KeyboardInterrupt:
         if deaths:
             raise Failure(f"{deaths[0]}. The same command finishes the job.") from None

@@ -131,16 +131,19 @@ def test_a_download_that_waits_shows_its_own_cause_until_it_goes_on(site, server
     assert re.search("Waiting: http.*503.*The download goes on", syncing.communicate()[0], re.DOTALL)
 
 
-def test_a_download_that_falls_silent_shows_long_before_its_timeout(site, server):
+@pytest.mark.parametrize("when", ["before its headers", "midway"])
+def test_a_download_that_falls_silent_shows_long_before_its_timeout(site, server, when):
     release(server, FIRST, records(500))
-    server.mishaps["label.tar.xz"] = ["stall"]
+    server.mishaps["label.tar.xz"] = ["stall" if when == "midway" else lambda: server.released.wait(30)]
     syncing = site.launch("sync", "--watch", *LABELS, DOWNLOAD_TIMEOUT=600)
     client = Client(site.settings.health_port)
-    client.wait_for_reason("labels", "label.tar.xz has sent nothing", seconds=25)
+    client.wait_for_reason(
+        "labels", "label.tar.xz cannot be fetched now: the server has kept us waiting", seconds=25
+    )
     server.released.set()
     client.wait_until("labels", state="idle", dump=FIRST, reason=None)
     syncing.terminate()
-    assert re.search("has sent nothing.*The download goes on", syncing.communicate(timeout=10)[0], re.DOTALL)
+    assert re.search("kept us waiting.*The download goes on", syncing.communicate(timeout=10)[0], re.DOTALL)
 
 
 def test_a_load_is_healthy_names_its_dump_and_ends_without_looking_like_a_crash(site, editions):

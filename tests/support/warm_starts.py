@@ -29,10 +29,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 class WarmStarter:
     def __init__(self):
+        self._lock = threading.Lock()
+        self._launch()
+
+    def _launch(self):
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._interpreter = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env={})
-        self._lock = threading.Lock()
 
     def popen(self, command, *, env, **options):
         """As `subprocess.Popen`, which it leaves any other program to."""
@@ -53,6 +56,11 @@ class WarmStarter:
             try:
                 socket.send_fds(self._socket, [request], streams)
                 return int(self._socket.recv(20))
+            except BaseException:  # such as a test's timeout, whose late answer the next test would get
+                self._interpreter.kill()
+                self.close()
+                self._launch()
+                raise
             finally:
                 prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
@@ -63,6 +71,7 @@ class _WarmProcess(subprocess.Popen):
         super().__init__(command, **options)
 
     def _execute_child(self, command, _program, _hook, _close, _pass, folder, environment, *rest):
+        """In place of Popen's private method. Each stream has two ends among its arguments."""
         pipes = rest[3:9]
         stdin, _, _, stdout, _, stderr = pipes
         streams = [number if each == -1 else each for number, each in enumerate((stdin, stdout, stderr))]
@@ -84,9 +93,10 @@ def _next_request():
                     return json.loads(request), streams
                 os.write(writer, b"%d" % pid)
                 os._exit(0)
+            os.close(writer)
             os.waitpid(parent, 0)
             requests.send(os.read(reader, 20))
-            for descriptor in (*streams, reader, writer):
+            for descriptor in (*streams, reader):
                 os.close(descriptor)
 
 
@@ -120,6 +130,7 @@ def _fork_helpers_too():
 def _serve():
     import procs
 
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as procs/dumps/unpacking.py has it
     for module in pkgutil.walk_packages(procs.__path__, "procs."):
         if not module.name.endswith(("__main__", "preload")):  # importing those does something
             importlib.import_module(module.name)

@@ -5,13 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from db import filling, indexes, mirror_status
+from db import filling, indexes, mirror, mirror_status
 from db.connection import Connection, Database
 from db.errors import Contention
 from db.imports import standing, verdicts
 from db.imports.standing import Standing
 from db.indexes import TableIndex
 from db.lease import Lease, holder_of
+from db.mirror import Mirror
 from db.model.data_types import ALL_TYPES, DataType
 from db.model.tables import COPY_RUNS, LINKS, RELATIONSHIPS, RUNS
 from db.retrying import Retry
@@ -48,6 +49,13 @@ class Context:
                 return statements(connection)
 
         return self.reporting.retrying(transaction, data_type)
+
+    def save_mirrors(self, mirrors: dict[str, Mirror]) -> None:
+        def transaction() -> None:
+            with self.database.writing() as connection:
+                mirror.write(connection, mirrors)
+
+        self.reporting.retrying(transaction)
 
     def standing(self, data_type: DataType, options: LoadOptions) -> Standing:
         """Reads it, and shows it in the type's report."""

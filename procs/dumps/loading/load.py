@@ -176,16 +176,16 @@ class Loader:
                 for files in imports:  # a later dump builds on an earlier one, so a failure ends them all
                     reporting.enter(data_type, State.WORKING, files.version)
                     reporting.emit(Importer(context, files, options).run())
-        except MemoryError:
-            failure = Failure(f"{data_type.name}: out of memory.")
-        except Failure as error:
-            failure = error
-        else:
             reporting.enter(data_type, State.FINISHING)
-            return
-        reporting.forget_failures(data_type, Dependency.DUMP_SERVER)  # it no longer waits for its download
-        reporting.emit(Failed(failure, data_type))
-        reporting.enter(data_type, State.IDLE)
+        except MemoryError:
+            self._give_up(data_type, Failure(f"{data_type.name}: out of memory."))
+        except Failure as failure:
+            self._give_up(data_type, failure)
+
+    def _give_up(self, data_type: DataType, failure: Failure) -> None:
+        self._reporting.forget_failures(data_type, Dependency.DUMP_SERVER)  # it no longer waits for that
+        self._reporting.emit(Failed(failure, data_type))
+        self._reporting.enter(data_type, State.IDLE)
 
 
 def _imports_by_type(sources: Sequence[Source]) -> dict[DataType, list[ImportFiles]]:

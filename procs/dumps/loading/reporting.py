@@ -43,7 +43,7 @@ class Reporting:
         return self.reporters[data_type.name]
 
     def enter(self, data_type: DataType, state: State, dump: DumpVersion | None = None) -> None:
-        """The dump stays named until the type is idle."""
+        """`dump` is the one that it is at, or waits for. A type that is finishing keeps the last one."""
         reporter = self.of(data_type)
         if state is not State.FINISHING:
             reporter.report.loading = str(dump) if dump else None

@@ -10,10 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from urllib.parse import urlencode
 
-from db import mirror
 from db.imports.standing import Cure
 from db.mirror import Mirror
 from db.model.data_types import DataType
@@ -57,7 +55,7 @@ class HourlyStep:
             repeated |= again
             for packet in new | again:
                 wanted[packet].append(data_type)
-        self._save()
+        self._context.save_mirrors(self._mirrors)
 
         search = _Search(self._server)
         for packet in sorted(wanted):
@@ -70,7 +68,7 @@ class HourlyStep:
             _give_up_on_absent(self._mirrors[data_type.name], packets, search.latest_seen, time.time())
         if search.latest_seen:
             self._note_carried(search, data_types)
-        self._save()
+        self._context.save_mirrors(self._mirrors)
 
     def _note_carried(self, search: _Search, data_types: list[DataType]) -> None:
         """A type that had no archive in an hourly dump is as current as one that had."""
@@ -111,10 +109,7 @@ class HourlyStep:
                     own.missed.add(packet)
             if not is_overtaken:
                 yield event
-        self._save()
-
-    def _save(self) -> None:
-        self._context.write(partial(mirror.write, mirrors=self._mirrors))
+        self._context.save_mirrors(self._mirrors)
 
 
 class _Server:

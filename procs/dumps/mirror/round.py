@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 
-from db import mirror, schema
+from db import schema
 from db.imports import standing
 from db.imports.standing import Cure, Gap, Standing
 from db.mirror import Mirror
@@ -147,7 +147,7 @@ class Round:
             own.latest = self._latest if is_due else None
             own.asked_at = time.time()
         if not self._options.dry_run:
-            self._context.write(partial(mirror.write, mirrors=self._mirrors))
+            self._context.save_mirrors(self._mirrors)
             for data_type in self._data_types:
                 self._context.note_status(data_type, self._options)
 
@@ -198,8 +198,8 @@ class Round:
     def _prune(self, data_type: DataType) -> Iterator[Event]:
         """Also after a round that was killed between its load and its pruning."""
         whole = self._standing(data_type).awaits_pruning
-        is_of_known_age = whole and whole.dump_version  # any other is for a person to judge
-        if self._options.prune and whole and is_of_known_age:
+        # One of unknown age is for a person to judge.
+        if self._options.prune and whole and whole.dump_version:
             self._context.require_unlocked(data_type, self._options)
             yield from self._loader.prune(data_type, whole)
 
