@@ -3,7 +3,6 @@
 from contextlib import closing
 
 from db import schema
-from db.model.tables import BOOKKEEPING
 from tests.benchmarks.limits import plain_copy
 from tests.benchmarks.messages import queue_loads
 from tests.benchmarks.meter import timed
@@ -11,10 +10,6 @@ from tests.support.original import DISCOGS, FIVE, layout
 from tests.support.site import Site
 
 _BACK_TO_EARLY = [
-    "DELETE FROM musicbrainz.ingest_migrations",
-    f"DROP TABLE {', '.join(BOOKKEEPING)}",
-    "DROP FUNCTION musicbrainz.ingest_distrust_row CASCADE",
-    "DROP INDEX musicbrainz.idx_mb_releases_release_group",
     *(
         f"ALTER TABLE musicbrainz.{table} ALTER discogs_{word}_id TYPE integer"
         for table, word in DISCOGS.items()
@@ -25,23 +20,26 @@ _BACK_TO_EARLY = [
 ]
 
 
+def _up_to_version_2():
+    applied = "musicbrainz.ingest_migrations"
+    statements = [f"CREATE TABLE {applied} (version integer PRIMARY KEY, name text, applied_at timestamptz)"]
+    for number, migration in enumerate(schema.CORE.migrations[:2], 1):
+        statements.append(migration.read_text(encoding="utf-8"))
+        statements.append(f"INSERT INTO {applied} VALUES ({number}, '{migration.name}')")
+    return statements
+
+
 def migrations_round(servers, options):
-    with closing(Site(servers.environment)) as site:
-        site.sql("; ".join(layout(early=False)))
-        plain_copy(site, queue_loads(options)[0])
-        late = timed(site.command, "migrate")
-        site.sql("; ".join(_BACK_TO_EARLY))
-        early = timed(site.command, "migrate")
-        site.sql("; ".join(_BACK_TO_EARLY[:3]))
-        site.sql("; ".join(f"ALTER TABLE musicbrainz.{table} DROP content_digest" for table in DISCOGS))
-        site.sql("ALTER TABLE musicbrainz.relationships DROP source_listing, DROP target_listing")
-        for number, migration in enumerate(schema.CORE.migrations[:2], 1):
-            site.sql(migration.read_text(encoding="utf-8"))
-            site.sql("INSERT INTO musicbrainz.ingest_migrations VALUES (%s, %s)", [number, migration.name])
-        times = {
-            "late layout": late,
-            "early layout": early,
-            "schema version 2": timed(site.command, "migrate"),
-            "adding the catalogue": timed(site.command, "migrate", "--catalogue"),
-        }
-        return {case: {"seconds": seconds} for case, seconds in times.items()}
+    """Each case has a database of its own, so that no migration has to be undone."""
+    cases = {"late layout": [], "early layout": _BACK_TO_EARLY, "schema version 2": _up_to_version_2()}
+    figures = {}
+    for case, statements in cases.items():
+        with closing(Site(servers.environment)) as site:
+            site.sql("; ".join(layout(early=False)))
+            plain_copy(site, queue_loads(options)[0])
+            for statement in statements:
+                site.sql(statement)
+            figures[case] = {"seconds": timed(site.command, "migrate")}
+            if case == "schema version 2":
+                figures["adding the catalogue"] = {"seconds": timed(site.command, "migrate", "--catalogue")}
+    return figures
