@@ -1,4 +1,4 @@
-"""Starts the command from an interpreter that has its modules loaded, which saves a third of the tests' time.
+"""Starts the command from an interpreter that has its modules loaded, which is much quicker.
 
 What starts is a real child process, which runs the same `main` and has its own environment, streams and
 workers. Only the importing is shared. Run as a script, this file is that interpreter.
