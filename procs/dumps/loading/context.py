@@ -43,19 +43,21 @@ class Context:
 
         return self.reporting.retrying(transaction, data_type)
 
-    def write[T](self, statements: Callable[[Connection], T], data_type: DataType | None = None) -> T:
+    def write[T](
+        self,
+        statements: Callable[[Connection], T],
+        data_type: DataType | None = None,
+        *,
+        is_chore: bool = True,
+    ) -> T:
         def transaction() -> T:
-            with self.database.writing(is_chore=True) as connection:
+            with self.database.writing(is_chore=is_chore) as connection:
                 return statements(connection)
 
         return self.reporting.retrying(transaction, data_type)
 
     def save_mirrors(self, mirrors: dict[str, Mirror]) -> None:
-        def transaction() -> None:
-            with self.database.writing() as connection:
-                mirror.write(connection, mirrors)
-
-        self.reporting.retrying(transaction)
+        self.write(partial(mirror.write, mirrors=mirrors), is_chore=False)
 
     def standing(self, data_type: DataType, options: LoadOptions) -> Standing:
         """Reads it, and shows it in the type's report."""
